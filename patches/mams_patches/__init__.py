@@ -1,0 +1,1 @@
+"""Everything that touches a backbone. Importing it installs no hook."""

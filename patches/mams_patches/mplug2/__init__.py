@@ -1,0 +1,1 @@
+"""MAMS in mPLUG-2."""

@@ -1,0 +1,1 @@
+"""MAMS in SwinBERT."""

@@ -1,0 +1,3 @@
+from mams_tools.cli import main
+
+main()

@@ -1,0 +1,31 @@
+"""The entry point of the `mams` command."""
+
+import logging
+import sys
+
+import typer
+
+from mams_patches.runtime.errors import UserError
+
+app = typer.Typer(
+    help="Model-Agnostic Module Selection for video captioning.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+@app.callback()
+def configure_logging() -> None:
+    logging.basicConfig(format="%(message)s", stream=sys.stderr)
+    for package in ("mams_core", "mams_patches", "mams_tools"):
+        logging.getLogger(package).setLevel(logging.INFO)
+
+
+def main() -> None:
+    try:
+        app(prog_name="mams")
+    except UserError as error:
+        print("mams: " + " ".join(str(error).splitlines()), file=sys.stderr)
+        sys.exit(2)
