@@ -1,0 +1,50 @@
+"""Whether two sets of predictions differ by more than the choice of test clips explains."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from mams_patches.runtime.scoring.corpus import Tokenizer, build_corpus
+from mams_patches.runtime.scoring.java import JavaError
+from mams_patches.runtime.scoring.scores import METRICS, Scores, check_metrics, scored_systems
+from mams_patches.runtime.scoring.tallies import Tally
+
+RESAMPLES = 1000
+
+
+@dataclass(frozen=True)
+class Difference:
+    """One system's score minus the other's, with its 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+
+def compare(
+    predictions: Mapping[str, str],
+    others: Mapping[str, str],
+    references: Mapping[str, Sequence[str]],
+    metrics: Sequence[str] = METRICS,
+    tokenizer: Tokenizer = "ptb",
+    seed: int = 0,
+) -> tuple[Scores, Scores, dict[str, Difference | None]]:
+    """The scores of both, and `predictions` minus `others` by a paired bootstrap over clips."""
+    check_metrics(metrics)
+    corpus = build_corpus([predictions, others], references, tokenizer)
+    differences: dict[str, Difference | None] = dict.fromkeys(metrics)
+    with scored_systems(corpus, metrics) as [(scores, ours), (other_scores, theirs)]:
+        for metric in ours:
+            try:
+                differences[metric] = _paired_bootstrap(ours[metric], theirs[metric], seed)
+            except JavaError as error:
+                scores.notes.append(f"The interval for METEOR was not computed: {error}.")
+    return scores, other_scores, differences
+
+
+def _paired_bootstrap(ours: Tally, theirs: Tally, seed: int) -> Difference:
+    generator, clips = np.random.default_rng(seed), len(ours.rows)
+    draws = (np.bincount(generator.integers(clips, size=clips), minlength=clips) for _ in range(RESAMPLES))
+    low, high = np.percentile([ours.value(counts) - theirs.value(counts) for counts in draws], [2.5, 97.5])
+    return Difference(ours.value() - theirs.value(), float(low), float(high))

@@ -1,0 +1,53 @@
+"""BLEU, ROUGE-L and CIDEr as statistics that add up over clips, so that a resample needs no second scoring."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from pycocoevalcap.bleu.bleu_scorer import BleuScorer
+from pycocoevalcap.cider.cider import Cider
+from pycocoevalcap.rouge.rouge import Rouge
+
+References = Sequence[Sequence[str]]
+
+
+@dataclass(frozen=True)
+class Tally:
+    """`rows` is [clips, statistics]. `value_of` turns a sum of rows into the metric, from 0 up."""
+
+    rows: np.ndarray
+    value_of: Callable[[np.ndarray], float]
+
+    def value(self, counts: np.ndarray | None = None) -> float:
+        """The metric times 100, with clip i taken counts[i] times."""
+        return 100 * self.value_of(self.rows.sum(axis=0) if counts is None else counts @ self.rows)
+
+
+def bleu(captions: Sequence[str], references: References) -> Tally:
+    rows = []
+    for caption, group in zip(captions, references, strict=True):
+        scorer = BleuScorer(caption, group, n=4)
+        scorer.compute_score(option="closest")
+        [counts] = scorer.ctest
+        rows.append([scorer.testlen(), scorer.reflen(), *counts["guess"], *counts["correct"]])
+    return Tally(np.array(rows, dtype=np.float64), lambda total: bleu_1_to_4(total)[3])
+
+
+def bleu_1_to_4(total: np.ndarray) -> list[float]:
+    """Corpus BLEU is the BLEU of one long caption with the summed counts."""
+    scorer = BleuScorer(n=4)
+    scorer.ctest = [{"testlen": total[0], "reflen": [total[1]], "guess": total[2:6], "correct": total[6:10]}]
+    return [float(value) for value in scorer.compute_score(option="closest")[0]]
+
+
+def rouge_l(captions: Sequence[str], references: References) -> Tally:
+    return _mean_over_clips(Rouge().compute_score, captions, references)
+
+
+def cider(captions: Sequence[str], references: References) -> Tally:
+    return _mean_over_clips(Cider().compute_score, captions, references)
+
+
+def _mean_over_clips(compute_score: Callable, captions: Sequence[str], references: References) -> Tally:
+    _, by_clip = compute_score(dict(enumerate(references)), {n: [caption] for n, caption in enumerate(captions)})
+    return Tally(np.column_stack([by_clip, np.ones(len(by_clip))]), lambda total: float(total[0] / total[1]))
