@@ -6,6 +6,7 @@ import sys
 import typer
 
 from mams_patches.runtime.errors import UserError
+from mams_tools.commands import patches
 
 app = typer.Typer(
     help="Model-Agnostic Module Selection for video captioning.",
@@ -14,6 +15,11 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.command()(patches.fetch)
+app.command()(patches.apply_patches)
+app.command()(patches.revert_patches)
+app.command()(patches.patch_status)
+app.command()(patches.regenerate_patches)
 
 
 @app.callback()
