@@ -1,0 +1,294 @@
+"""The method as one module: score, select, route, run each generator on its own videos, and merge."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mams_core.adapter import Adapter, Batch, CaptionLoss, without_dropout
+from mams_core.config import INFERENCE_FIELDS, ConfigError, MamsConfig
+from mams_core.diversity import cross_loss, total_loss, within_loss
+from mams_core.learned_router import LearnedRouter, router_loss
+from mams_core.routing import (
+    Margins,
+    Route,
+    adaptive_modules,
+    choose_module,
+    kept_fraction,
+    kept_significance,
+    thresholds_for_share,
+)
+from mams_core.selection import Selection, gumbel_noise, select_gumbel, select_spread, select_top
+from mams_core.significance import slot_significance, token_significance
+
+_STATE_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Losses:
+    total: Tensor
+    """The one to train on: Eq. 7, plus the learned router's loss."""
+    caption: Tensor
+    within: Tensor
+    cross: Tensor
+    router: Tensor
+    chosen: Tensor
+    """[B]: the index in `config.module_names` that the routing rule gave each video."""
+    trained: Tensor
+    """[B, M + 1]: the modules that each video ran through, Eq. 4's weights."""
+    outputs: list[Any]
+    """The adapter's `outputs` in batch order, from the largest module that ran the video."""
+
+
+@dataclass(frozen=True)
+class Generated:
+    caption: Any
+    route: Route
+
+
+@dataclass(frozen=True)
+class _Survey:
+    scores: Tensor  # [B, T]: f
+    selections: list[Selection]
+    kept_scores: Tensor  # [B, M]: f̃
+    fractions: Tensor  # [B, M]: kept/n
+    margins: Tensor  # [B, M]: f̃ − kept/n, or the learned router's log-odds; −inf for an empty clip
+
+
+class Mams(nn.Module):
+    """Holds what MAMS adds to a captioner. Make it a submodule of the model before the optimiser is built.
+
+    Calling it on a `Batch` gives the `Losses`. Give each rank its own `seed`.
+    """
+
+    def __init__(self, adapter: Adapter, config: MamsConfig | None = None, *, seed: int = 0) -> None:
+        super().__init__()
+        self.adapter = adapter
+        self.config = config = config or MamsConfig()
+        self.sizes = config.small_slots(adapter.slots, adapter.frames_per_slot)
+        self.noise = torch.Generator().manual_seed(seed)
+        copies = () if config.share_weights else self.sizes
+        self.small = nn.ModuleList(adapter.copy_generator(config.small_layers) for _ in copies)
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            heads = self.sizes if config.router == "learned" else ()
+            self.routers = nn.ModuleList(LearnedRouter(adapter.slots, adapter.width) for _ in heads)
+        self.routers.to(next(adapter.large.parameters()))
+        self.recent = Margins(len(self.sizes))
+        self.calibration = Margins(len(self.sizes))
+
+    @property
+    def generators(self) -> list[nn.Module]:
+        """One for each of `config.module_names`."""
+        return [*(self.small or [self.adapter.large] * len(self.sizes)), self.adapter.large]
+
+    def copy_large_weights(self) -> None:
+        """Start the small modules again from the large one, after pretrained weights were loaded into it."""
+        large = self.adapter.large.state_dict()
+        for small in self.small:
+            small.load_state_dict({name: large[name] for name in small.state_dict()})
+
+    def configure_inference(self, **settings: Any) -> None:
+        """Set `inference_share` or `module` on a trained model."""
+        config = self.config.updated(**settings)
+        for name in sorted(settings.keys() - set(INFERENCE_FIELDS)):
+            raise ConfigError(f"{name} is fixed by training; only {' and '.join(INFERENCE_FIELDS)} can change")
+        self.config = config
+
+    def forward(self, batch: Batch) -> Losses:
+        config = self.config
+        anchor = self._anchor()
+        survey = self._survey(batch)
+        chosen, trained = self._assign(survey)
+
+        zero = survey.scores.new_zeros(())
+        summed, within, cross = zero, zero, zero
+        counts = survey.scores.new_zeros(len(batch))
+        per_token = survey.scores.new_zeros(trained.shape)
+        outputs: list[Any] = [None] * len(batch)
+        for module, rows, part in self._split(batch, survey, trained):
+            result = self.adapter.loss(self.generators[module], part)
+            summed = summed + result.sums.float().sum()
+            counts[rows] = result.counts.float()
+            per_token[rows, module] = result.sums.detach().float() / result.counts.clamp_min(1)
+            part_within, part_cross = self._diversity(result, part.valid)
+            within, cross = within + part_within / len(batch), cross + part_cross / len(batch)
+            if result.outputs is not None:
+                for row, output in zip(rows.tolist(), result.outputs, strict=True):
+                    outputs[row] = output
+
+        caption = summed / counts.sum().clamp_min(1)
+        usable = batch.valid.any(-1) & (counts > 0)
+        learns = bool(self.routers) and self.training
+        router = router_loss(survey.margins, per_token, usable, config.router_margin) if learns else zero
+        total = total_loss(caption, within, cross, config.within_weight, config.cross_weight) + router + anchor
+        return Losses(total, caption, within, cross, router, chosen, trained, outputs)
+
+    @torch.no_grad()
+    def generate(self, batch: Batch, **options: Any) -> list[Generated]:
+        """Caption each video with one module. `options` go to the adapter."""
+        with without_dropout(self), without_dropout(self.adapter.large):
+            survey = self._survey(batch)
+            thresholds = self._inference_thresholds().to(survey.margins.device)
+            chosen = choose_module(survey.margins, thresholds)
+            captions: dict[int, Any] = {}
+            for module, rows, part in self._split(batch, survey, self._one_hot(chosen)):
+                found = self.adapter.generate(self.generators[module], part, **options)
+                captions.update(zip(rows.tolist(), found, strict=True))
+        routes = self._routes(batch, survey, chosen, thresholds)
+        return [Generated(captions[row], route) for row, route in enumerate(routes)]
+
+    @torch.no_grad()
+    def calibrate(self, batches: Iterable[Batch]) -> None:
+        """Set the inference thresholds from training clips that were encoded in eval mode.
+
+        Training's own thresholds do not serve, because noise and dropout shift f̃.
+        """
+        noise = self.noise.get_state()
+        with without_dropout(self):
+            margins = [self._survey(batch).margins.cpu() for batch in batches]
+        self.noise.set_state(noise)
+        if not margins:
+            raise ConfigError("calibration needs at least one video")
+        self.calibration.values = torch.cat(margins)
+
+    def get_extra_state(self) -> Tensor:
+        """The format and the frame counts, which no weight's shape would give away."""
+        frames = [slots * self.adapter.frames_per_slot for slots in (self.adapter.slots, *self.sizes)]
+        return torch.tensor([_STATE_FORMAT, *frames], device="cpu")
+
+    def set_extra_state(self, state: Tensor) -> None:
+        version, *saved = state.long().tolist()
+        if version > _STATE_FORMAT:
+            raise ConfigError(f"these MAMS weights have format {version}; upgrade mams to read them")
+        if saved != (ours := self.get_extra_state().tolist()[1:]):
+            raise ConfigError(f"these MAMS weights are for frames and small_frames of {saved}, not {ours}")
+
+    def _anchor(self) -> Tensor:
+        """A zero that depends on every routed parameter, so that all ranks reduce the same gradients.
+
+        Being built first, it is differentiated last, which fixes the order in which the gradients arrive; ZeRO-2
+        buckets them in that order. It reads one element of each, because a sum can overflow in fp16.
+        """
+        routed = dict.fromkeys([*self.adapter.large.parameters(), *self.parameters()])
+        elements = [parameter[(0,) * parameter.dim()].float() for parameter in routed if parameter.requires_grad]
+        return (torch.stack(elements) * 0).sum() if elements else torch.zeros(())
+
+    def _survey(self, batch: Batch) -> _Survey:
+        if batch.tokens.shape[1] != self.adapter.slots:
+            expected, found = (n * self.adapter.frames_per_slot for n in (self.adapter.slots, batch.tokens.shape[1]))
+            raise ConfigError(f"MAMS was attached for videos of {expected} frames, but these have {found}")
+        needs_gradient = torch.is_grad_enabled() and self.training and self.config.gradient_based
+        with without_dropout(self.adapter.large), torch.set_grad_enabled(needs_gradient):
+            probe = self.adapter.probe(batch)
+            scores = slot_significance(token_significance(probe.attention, probe.tokens, batch.valid))
+        selections = self._select(scores, batch.valid)
+        kept_scores = torch.stack([kept_significance(scores.detach(), each.kept) for each in selections], dim=1)
+        fractions = torch.stack([kept_fraction(each.kept, batch.valid) for each in selections], dim=1)
+        if self.routers:
+            logits = [router(batch, scores, each.kept) for router, each in zip(self.routers, selections, strict=True)]
+            margins = torch.stack(logits, dim=1)
+        else:
+            margins = kept_scores - fractions
+        margins = margins.masked_fill(~batch.valid.any(-1, keepdim=True), -torch.inf)
+        return _Survey(scores, selections, kept_scores, fractions, margins)
+
+    def _select(self, scores: Tensor, valid: Tensor) -> list[Selection]:
+        config = self.config
+        if self.training or config.inference_selection == "gumbel":
+            noise = gumbel_noise(scores, self.noise)
+            temperature, take_log = config.gumbel_temperature, config.gumbel_input == "log"
+            return [
+                select_gumbel(scores, valid, size, noise, temperature=temperature, take_log=take_log)
+                for size in self.sizes
+            ]
+        select = select_spread if config.inference_selection == "spread" else select_top
+        return [select(scores, valid, size) for size in self.sizes]
+
+    def _assign(self, survey: _Survey) -> tuple[Tensor, Tensor]:
+        """`Losses.chosen` and `Losses.trained`."""
+        thresholds = self._training_thresholds(survey.margins) if self.training else self._inference_thresholds()
+        thresholds = thresholds.to(survey.margins.device)
+        chosen = choose_module(survey.margins, thresholds)
+        trained = self._one_hot(chosen)
+        if self.training and self.routers:
+            trained = torch.ones_like(trained)
+        elif self.training and self.config.adaptive:
+            rows = torch.arange(len(chosen), device=chosen.device)
+            candidate = chosen.clamp_max(len(self.sizes) - 1)
+            limits = (survey.fractions + thresholds)[rows, candidate]
+            noise = gumbel_noise(limits[:, None, None].expand(-1, 2, 2), self.noise)
+            drawn = adaptive_modules(survey.kept_scores[rows, candidate], limits, noise)
+            trained = self._one_hot(candidate) & drawn[:, :1]
+            trained[:, -1] = drawn[:, 1]
+        empty = survey.margins[:, :1].isneginf()
+        return chosen, torch.where(empty, self._one_hot(chosen), trained)
+
+    def _training_thresholds(self, margins: Tensor) -> Tensor:
+        self.calibration.values = self.calibration.values[:0]  # The weights are about to change.
+        if (fixed := self._fixed_thresholds()) is not None:
+            return fixed
+        self.recent.add_from_all_ranks(margins, self.config.history)
+        return thresholds_for_share(self.recent.values, self.config.small_share)
+
+    def _inference_thresholds(self) -> Tensor:
+        config = self.config
+        if config.module != "auto":
+            forced = torch.arange(len(self.sizes)) == config.module_names.index(config.module)
+            return torch.where(forced, -torch.inf, torch.inf)
+        if config.inference_share is None and (fixed := self._fixed_thresholds()) is not None:
+            return fixed
+        if not len(self.calibration.values):
+            raise ConfigError("routing by share is not calibrated for these weights; calibrate, or set module")
+        share = config.small_share if config.inference_share is None else config.inference_share
+        return thresholds_for_share(self.calibration.values, share)
+
+    def _fixed_thresholds(self) -> Tensor | None:
+        if self.routers:
+            return torch.zeros(len(self.sizes))
+        epsilon = self.config.epsilon
+        return None if epsilon == "auto" else torch.full((len(self.sizes),), float(epsilon))
+
+    def _one_hot(self, modules: Tensor) -> Tensor:
+        return nn.functional.one_hot(modules, len(self.sizes) + 1).bool()
+
+    def _split(self, batch: Batch, survey: _Survey, assigned: Tensor) -> Iterator[tuple[int, Tensor, Batch]]:
+        """Each module that has videos, with their rows and its part of the batch."""
+        for module, column in enumerate(assigned.unbind(1)):
+            rows = column.nonzero().squeeze(1)
+            if len(rows) and module < len(self.sizes):
+                yield module, rows, survey.selections[module].apply(batch, rows)
+            elif len(rows):
+                yield module, rows, batch if len(rows) == len(batch) else batch.take(rows)
+
+    def _diversity(self, result: CaptionLoss, valid: Tensor) -> tuple[Tensor, Tensor]:
+        config = self.config
+        temperature = config.similarity_temperature if config.similarity == "cosine" else None
+        first = result.first.detach() if config.detach_input else result.first
+        zero = result.sums.new_zeros((), dtype=torch.float32)
+        return (
+            within_loss(result.last, valid, temperature).sum() if config.within_weight else zero,
+            cross_loss(result.last, first, valid, temperature).sum() if config.cross_weight else zero,
+        )
+
+    def _routes(self, batch: Batch, survey: _Survey, chosen: Tensor, thresholds: Tensor) -> list[Route]:
+        rows, shown = torch.arange(len(batch), device=chosen.device), chosen.clamp_max(len(self.sizes) - 1)
+        if self.routers:
+            scores, limits = survey.margins.sigmoid(), thresholds.sigmoid().expand_as(survey.margins)
+        else:
+            scores, limits = survey.kept_scores, (survey.fractions + thresholds).clamp(0, 1)
+        repeat = self.adapter.frames_per_slot
+        read = torch.stack([*(each.kept for each in survey.selections), batch.valid], dim=1)[rows, chosen]
+        columns = (
+            chosen,
+            read.repeat_interleave(repeat, dim=1),
+            survey.scores.repeat_interleave(repeat, dim=1) / repeat,
+            scores[rows, shown],
+            limits[rows, shown],
+        )
+        return [
+            Route(self.config.module_names[module], [i for i, kept in enumerate(frames) if kept], *numbers)
+            for module, frames, *numbers in zip(*(column.tolist() for column in columns), strict=True)
+        ]
