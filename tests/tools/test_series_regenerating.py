@@ -107,6 +107,18 @@ def test_refusals_leave_the_series_and_the_checkout_alone(toy, edit, given, word
     assert snapshot(toy.root) == before
 
 
+def test_a_file_that_is_missing_from_the_history_matters_only_when_edited(toy):
+    checkout = toy.checkout()
+    blob = git(checkout, "rev-parse", "HEAD:configs/base.yaml")
+    (checkout / ".git/objects" / blob[:2] / blob[2:]).unlink()
+    write(checkout, PATCHED | {"configs/base.yaml": b"width: 8\ndepth: 2\n"})
+    with pytest.raises(UserError, match="lacks upstream's configs/base"):
+        regenerate_series("toy", checkout, ["Why."])
+    (checkout / "configs/base.yaml").unlink()
+    regenerate_series("toy", checkout, ["Why."])
+    assert list(read_series("toy")) == list(PATCHED)
+
+
 def test_download_without_git_cannot_be_compared(toy):
     checkout = toy.checkout("origin/inner")
     shutil.rmtree(checkout / ".git")

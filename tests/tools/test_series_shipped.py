@@ -47,7 +47,9 @@ def test_shipped_series(name, tmp_path, monkeypatch):
     for copy in (ours, theirs):
         # A clone leaves out the edits, data and weights that a developer keeps in the checkout.
         git(tmp_path, "clone", "-q", "--no-checkout", "--no-hardlinks", "-c", "core.autocrlf=false", original, copy)
-        git(copy, "checkout", "-q", "--detach", pinned)
+        git(copy, "reset", "-q", pinned)
+        # Source only, because the history of some checkouts lacks the large videos.
+        git(copy, "checkout", "-q", "--", "*.py", *(patch.path for patch in series.values() if patch.before))
     pristine = snapshot(ours)
 
     assert apply_series(name, ours) == list(series)

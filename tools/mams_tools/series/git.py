@@ -16,7 +16,8 @@ class GitError(UserError):
 
 def git(checkout: Path, *arguments: str) -> bytes:
     environment = {key: value for key, value in os.environ.items() if key not in FOREIGN_VARIABLES}
-    environment |= {"GIT_TERMINAL_PROMPT": "0", "GIT_OPTIONAL_LOCKS": "0"}
+    # Reading must not write to the repository, nor send a partial clone to the network.
+    environment |= {"GIT_TERMINAL_PROMPT": "0", "GIT_OPTIONAL_LOCKS": "0", "GIT_NO_LAZY_FETCH": "1"}
     # Naming the repository stops git from looking for one in the folders above.
     command = ["git", "--git-dir=.git", *arguments]
     try:

@@ -10,7 +10,7 @@ from pathlib import Path
 from mams_patches.runtime.errors import UserError
 from mams_patches.runtime.files import atomic_path
 from mams_tools.series.catalog import series_folder, upstream
-from mams_tools.series.git import git, succeeds
+from mams_tools.series.git import GitError, git, succeeds
 from mams_tools.series.lines import Hunk, NotAddOnlyError, added_hunks, content_hash, split_lines
 from mams_tools.series.locking import working_in
 from mams_tools.series.patchfile import Patch, is_plain_path, read_series, render
@@ -71,9 +71,10 @@ def _edits(checkout: Path, pinned: str, patched: list[str]) -> tuple[dict[str, t
     candidates |= {*patched, *(path for path in untracked if path.endswith(".py"))}
     edits = {}
     for path in sorted(candidates):
-        if path in upstream_files and (checkout / path).is_symlink() and path not in patched:
+        # A checkout may lack upstream's videos and pictures, and their blobs too.
+        if not (checkout / path).exists() and not path.endswith(".py") and path not in patched:
             continue
-        before = git(checkout, "cat-file", "blob", f"{pinned}:{path}") if path in upstream_files else None
+        before = _pinned_content(checkout, pinned, path) if path in upstream_files else None
         after = read_target(checkout, path)
         if content_hash(before) == content_hash(after) or _is_litter(path):
             continue
@@ -85,6 +86,13 @@ def _edits(checkout: Path, pinned: str, patched: list[str]) -> tuple[dict[str, t
     if not edits:
         raise UserError(f"{checkout} does not differ from upstream; edit it first, or check --checkout.")
     return edits, sorted(untracked - candidates)
+
+
+def _pinned_content(checkout: Path, pinned: str, path: str) -> bytes:
+    try:
+        return git(checkout, "cat-file", "blob", f"{pinned}:{path}")
+    except GitError:
+        raise UserError(f"The history in {checkout} lacks upstream's {path}; edit a new `mams fetch` of it.") from None
 
 
 def _is_litter(path: str) -> bool:
