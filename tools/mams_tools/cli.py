@@ -6,7 +6,7 @@ import sys
 import typer
 
 from mams_patches.runtime.errors import UserError
-from mams_tools.commands import patches
+from mams_tools.commands import patches, prepare, score
 
 app = typer.Typer(
     help="Model-Agnostic Module Selection for video captioning.",
@@ -20,6 +20,8 @@ app.command()(patches.apply_patches)
 app.command()(patches.revert_patches)
 app.command()(patches.patch_status)
 app.command()(patches.regenerate_patches)
+app.command(cls=prepare.PrepareCommand)(prepare.prepare)
+app.command()(score.score)
 
 
 @app.callback()

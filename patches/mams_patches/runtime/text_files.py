@@ -34,16 +34,7 @@ class TextFile:
 
     @classmethod
     def read(cls, path: Path) -> "TextFile":
-        try:
-            too_large = path.stat().st_size > MAX_TEXT_BYTES
-            with path.open("rb") as file:
-                # A pipe reports no size, so the read is bounded too.
-                data = b"" if too_large else file.read(None if path.is_file() else MAX_TEXT_BYTES + 1)
-        except OSError as error:
-            raise UserError(f"cannot read {path}: {error.strerror}. Check the path.") from None
-        if too_large or len(data) > MAX_TEXT_BYTES:
-            raise UserError(f"{path} is larger than the limit of {MAX_TEXT_BYTES // MIB} MiB. Split it into parts.")
-        return cls.decode(str(path), data)
+        return cls.decode(str(path), read_bytes(path))
 
     @classmethod
     def decode(cls, name: str, data: bytes) -> "TextFile":
@@ -96,12 +87,31 @@ class TextFile:
             values.append((line, value))
         return values
 
+    def json_document(self) -> Any:
+        values = self.json_values()
+        if len(values) != 1:
+            raise UserError(f"{self.name} holds {len(values)} JSON values, not one. Give the file as it was published.")
+        return values[0][1]
+
     def json_records(self) -> list[tuple[str, Any]]:
         """The rows of JSON Lines or the items of a JSON list, each with its place for messages."""
         values = self.json_values()
         if len(values) == 1 and isinstance(values[0][1], list):
             return [(f"{self.name}, item {number}", item) for number, item in enumerate(values[0][1], 1)]
         return [(self.where(line), value) for line, value in values]
+
+
+def read_bytes(path: Path) -> bytes:
+    try:
+        too_large = path.stat().st_size > MAX_TEXT_BYTES
+        with path.open("rb") as file:
+            # A pipe reports no size, so the read is bounded too.
+            data = b"" if too_large else file.read(None if path.is_file() else MAX_TEXT_BYTES + 1)
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}. Check the path.") from None
+    if too_large or len(data) > MAX_TEXT_BYTES:
+        raise UserError(f"{path} is larger than the limit of {MAX_TEXT_BYTES // MIB} MiB. Split it into parts.")
+    return data
 
 
 def _decode(name: str, data: bytes) -> str:

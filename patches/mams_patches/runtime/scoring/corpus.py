@@ -24,14 +24,14 @@ class Corpus:
     notes: list[str]
 
 
-def check_ids(predictions: Mapping[str, object], references: Mapping[str, object], name: str) -> None:
+def check_ids(predictions: Mapping[str, object], references: Mapping[str, object], name: str, scope: str) -> None:
     missing = [clip for clip in references if clip not in predictions]
     extra = [clip for clip in predictions if clip not in references]
     faults = [f"{len(missing):,} missing ({some_of(missing)})"] if missing else []
     faults += [f"{len(extra):,} extra ({some_of(extra)})"] if extra else []
     if faults:
         raise UserError(
-            f"the ids in {name} do not match the references: {'; '.join(faults)}. "
+            f"the ids in {name} do not match {scope}: {'; '.join(faults)}. "
             "Give exactly one prediction for each clip of the split."
         )
 
@@ -42,7 +42,7 @@ def build_corpus(
     if not references:
         raise UserError("there are no clips to score. Choose a split that has some.")
     for predictions in systems:
-        check_ids(predictions, references, "the predictions")
+        check_ids(predictions, references, "the predictions", "the references")
     ids = list(references)
     groups = [[parse_caption(caption, f"clip {clip}") for caption in references[clip]] for clip in ids]
     groups += [[parse_caption(system[clip], f"prediction {clip}") for clip in ids] for system in systems]

@@ -53,7 +53,8 @@ def packets_of(container: InputContainer, stream: av.VideoStream) -> Iterator[tu
 
 
 def scan(path: Path) -> Timeline:
-    stamps, keyframes, hidden = array("q"), array("q"), set()
+    stamps, keyframes = array("q"), array("q")
+    hidden: set[int] = set()
     unstamped = backwards = guessed = cut = False
     last_dts, last_length, latest = None, 0, None
     with open_video(path) as (container, stream):

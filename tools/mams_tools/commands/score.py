@@ -1,0 +1,96 @@
+"""`mams score`: caption metrics for a file of predictions."""
+
+import logging
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+
+from mams_patches.runtime.errors import UserError
+from mams_tools.output import JsonFlag, emit
+
+if TYPE_CHECKING:
+    from mams_patches.runtime.scoring import Difference
+
+log = logging.getLogger(__name__)
+
+_TITLES = {"bleu4": "BLEU-4", "meteor": "METEOR", "rouge_l": "ROUGE-L", "cider": "CIDEr"}
+
+
+def score(
+    predictions: Annotated[
+        Path, typer.Argument(metavar="PREDICTIONS", help="JSON Lines with id and caption, or COCO results.")
+    ],
+    references: Annotated[Path, typer.Option(metavar="MANIFEST", help="A manifest, or a COCO caption file.")],
+    metrics: Annotated[str, typer.Option(metavar="NAMES", help="Separated by commas.")] = ",".join(_TITLES),
+    split: Annotated[
+        str | None, typer.Option(metavar="NAME", help="train, val or test. Default: the one the predictions cover.")
+    ] = None,
+    against: Annotated[
+        Path | None, typer.Option(metavar="OTHER", help="Other predictions: give each difference and its 95% interval.")
+    ] = None,
+    tokenizer: Annotated[
+        Literal["ptb", "python", "none"], typer.Option(help="Published scores use ptb; UniVL's use none.")
+    ] = "ptb",
+    seed: Annotated[int, typer.Option(min=0, help="Of the bootstrap behind --against.")] = 0,
+    as_json: JsonFlag = False,
+) -> None:
+    """Score predicted captions against references."""
+    from mams_patches.runtime import scoring
+    from mams_patches.runtime.predictions import Predictions, choose_split, read_predictions, read_references
+    from mams_patches.runtime.scoring.corpus import check_ids
+
+    names = _metric_names(metrics)
+    clips = read_references(references)
+    known = {clip.id for clip in clips}
+    ours = read_predictions(predictions, known)
+    split, clips = choose_split(clips, ours.captions, split)
+    captions = {clip.id: clip.captions for clip in clips}
+    scope = f"the {split} split of {references}" if split else str(references)
+    check_ids(ours.captions, captions, str(predictions), scope)
+
+    def summary(scores: scoring.Scores, source: Predictions) -> dict[str, Any]:
+        return {**dict.fromkeys(scoring.METRICS), **scores.values, "small_share": source.small_share}
+
+    comparison: dict[str, Any] = {}
+    if against is None:
+        scores = scoring.score(ours.captions, captions, names, tokenizer)
+        lines = [f"{_TITLES[name]:<8}{_number(scores.values[name])}" for name in names]
+    else:
+        theirs = read_predictions(against, known)
+        check_ids(theirs.captions, captions, str(against), scope)
+        scores, other, differences = scoring.compare(ours.captions, theirs.captions, captions, names, tokenizer, seed)
+        comparison["against"] = summary(other, theirs)
+        comparison["differences"] = {name: found and asdict(found) for name, found in differences.items()}
+        lines = [f"{'':<8}{'these':>8}{'other':>8}{'diff':>8}  95% interval"]
+        lines += [
+            f"{_TITLES[name]:<8}{_number(scores.values[name])}{_number(other.values[name])}{_interval(found)}"
+            for name, found in differences.items()
+        ]
+    for note in scores.notes:
+        log.warning(note)
+    if ours.small_share is not None:
+        lines.append(f"{ours.small_share:.1%} of the clips went to the small module.")
+    lines.append(f"Scored {len(clips):,} clips against {scope}.")
+    conditions = {"clips": len(clips), "split": split, "tokenizer": scores.tokenizer, "notes": scores.notes}
+    emit(summary(scores, ours) | conditions | comparison, "\n".join(lines), as_json)
+
+
+def _metric_names(text: str) -> list[str]:
+    """`BLEU-4, CIDEr` as printed means the same as `bleu4,cider`."""
+    by_title = {title.lower(): name for name, title in _TITLES.items()}
+    names = [by_title.get(word, word) for word in text.lower().replace(",", " ").split()]
+    if not names:
+        raise UserError(f"--metrics is empty. Choose among {', '.join(_TITLES)}.")
+    return list(dict.fromkeys(names))
+
+
+def _number(value: float | None) -> str:
+    return f"{'-':>8}" if value is None else f"{value:8.2f}"
+
+
+def _interval(difference: "Difference | None") -> str:
+    if difference is None:
+        return _number(None)
+    return f"{difference.value:+8.2f}  [{difference.low:+.2f}, {difference.high:+.2f}]"

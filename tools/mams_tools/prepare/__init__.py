@@ -1,0 +1,1 @@
+"""Turning data sets, as their authors publish them, into manifests."""

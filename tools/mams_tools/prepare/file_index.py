@@ -1,0 +1,70 @@
+"""Finding the file that an annotation means."""
+
+import unicodedata
+from collections import defaultdict
+from collections.abc import Collection
+from pathlib import Path
+
+from mams_patches.runtime.errors import UserError
+from mams_patches.runtime.fields import without_extension
+from mams_patches.runtime.video.finding import files_under
+from mams_tools.prepare.entries import Entry
+
+
+class FileIndex:
+    """The files under a folder, by every ending of their path: `a/b/c.mp4` answers to `c`, `b/c` and `a/b/c`."""
+
+    def __init__(self, folder: Path, suffixes: Collection[str]) -> None:
+        if not folder.is_dir():
+            raise UserError(f"{folder} is not a folder. Check the path, and unpack it first if it is an archive.")
+        self.folder = folder.absolute()
+        self._exact: dict[str, list[Path]] = defaultdict(list)
+        self._loose: dict[str, list[Path]] = defaultdict(list)
+        self.stems: set[str] = set()
+        for path in files_under(self.folder, suffixes):
+            self.stems.add(path.stem)
+            parts = (*path.parts[len(self.folder.parts) : -1], path.stem.removesuffix(_inner_suffix(path)))
+            for name in _endings(parts):
+                self._exact[name].append(path)
+                self._loose[_loosely(name)].append(path)
+
+    def find(self, entry: Entry, *names: str) -> Path | None:
+        for index, spell in ((self._exact, str), (self._loose, _loosely)):
+            for name in names:
+                if paths := index.get(spell(name)) or self._under_other_root(index, spell(name)):
+                    return self._only(paths, name, entry)
+        return None
+
+    def _under_other_root(self, index: dict[str, list[Path]], name: str) -> list[Path]:
+        """`C:/data/videos/a/b` is our `a/b`. But `cats/1` is not `dogs/1`, so all of our path must match."""
+        for ending in _endings(tuple(name.split("/")))[1:]:
+            depth = len(self.folder.parts) + ending.count("/") + 1
+            if paths := [path for path in index.get(ending, ()) if len(path.parts) == depth]:
+                return paths
+        return []
+
+    def _only(self, paths: list[Path], name: str, entry: Entry) -> Path:
+        whole = [path for path in paths if len(path.parts) == len(self.folder.parts) + name.count("/") + 1]
+        paths = whole or paths
+        if len(paths) > 1:
+            raise UserError(
+                f"{entry.where}: {name} could be {paths[0]} or {paths[1]}. Move one away, or give its folder too."
+            )
+        return paths[0]
+
+
+def _inner_suffix(path: Path) -> str:
+    """Feature extractors often name their output `clip.mp4.npy`."""
+    return path.stem[len(without_extension(path.stem)) :] if path.suffix.lower() == ".npy" else ""
+
+
+def _endings(parts: tuple[str, ...]) -> list[str]:
+    return ["/".join(parts[first:]) for first in range(len(parts))]
+
+
+def _loosely(name: str) -> str:
+    """Spreadsheets drop the zeros in front of a number, and macOS spells accents its own way.
+
+    Case is kept, because YouTube ids and so file names can differ by case alone.
+    """
+    return name.lstrip("0") or "0" if name.isdecimal() else unicodedata.normalize("NFC", name)

@@ -1,0 +1,108 @@
+"""`mams prepare` from end to end: read the annotations, match them to files, write the manifest."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from mams_patches.runtime.errors import UserError
+from mams_patches.runtime.fields import SPLITS, VIDEO_SUFFIXES, some_of
+from mams_patches.runtime.manifest import Clip, write_manifest
+from mams_tools.prepare import custom, media, msrvtt, msvd, youcook2
+from mams_tools.prepare.entries import Annotations, Entry
+from mams_tools.prepare.file_index import FileIndex
+from mams_tools.prepare.sources import read_sources
+
+
+@dataclass(frozen=True)
+class Request:
+    dataset: str
+    annotations: list[Path]
+    out: Path
+    videos: Path | None = None
+    features: Path | None = None
+    feature_model: str | None = None
+    skip_bad: bool = False
+    val_share: float = 0.1
+    test_share: float = 0.1
+    seed: int = 0
+    workers: int = 1
+
+
+@dataclass(frozen=True)
+class Report:
+    splits: dict[str, dict[str, int]]  # videos, clips and captions in each
+    left_out: dict[str, list[str]]  # by reason: missing, bad, uncaptioned, unlisted
+
+
+def prepare_manifest(request: Request) -> Report:
+    _check(request)
+    videos = FileIndex(request.videos, VIDEO_SUFFIXES) if request.videos else None
+    annotations = _read_annotations(request, videos)
+    entries = [entry for entry in annotations.entries if entry.captions]
+    if not entries:
+        raise UserError(f"no captions were found in {some_of(request.annotations)}. Give a file that has some.")
+    matched = _match(request, entries, videos)
+    if not matched.clips and matched.bad:
+        raise UserError(f"none of the {len(matched.bad):,} clips that were found can be read. Fetch them again.")
+    if not matched.clips:
+        raise UserError(
+            f"{request.videos or request.features} has none of the annotated videos ({some_of(matched.missing, 3)}). "
+            "Check the path, and that the files are named after the ids."
+        )
+    write_manifest(request.out, matched.clips)
+    left_out = {
+        "missing": list(dict.fromkeys(matched.missing)),
+        "bad": matched.bad,
+        "uncaptioned": [entry.id for entry in annotations.entries if not entry.captions],
+        "unlisted": annotations.unlisted,
+    }
+    return Report(_counts(matched.clips, entries), left_out)
+
+
+def _check(request: Request) -> None:
+    if request.videos and request.features:
+        raise UserError("--videos and --features exclude each other. Write one manifest for each.")
+    if request.feature_model and not request.videos:
+        raise UserError("--feature-model extracts features from videos. Add --videos.")
+    if request.out.is_dir():
+        raise UserError(f"--out {request.out} is a folder. Name a file, such as {request.out / 'manifest.jsonl'}.")
+    if request.out.exists() and request.out.suffix.lower() not in (".jsonl", ".json"):
+        raise UserError(f"--out would overwrite {request.out}, which is not a manifest. End the name with .jsonl.")
+
+
+def _read_annotations(request: Request, videos: FileIndex | None) -> Annotations:
+    sources = read_sources(request.annotations, request.out)
+    match request.dataset:
+        case "msvd":
+            return msvd.read(sources, videos.stems if videos else ())
+        case "msrvtt":
+            return msrvtt.read(sources)
+        case "youcook2":
+            return youcook2.read(sources)
+        case "custom":
+            return custom.read(sources, request.val_share, request.test_share, request.seed)
+    raise UserError(f"there is no data set called {request.dataset!r}. Use msvd, msrvtt, youcook2 or custom.")
+
+
+def _match(request: Request, entries: list[Entry], videos: FileIndex | None) -> media.Matched:
+    feature_folder = request.out.absolute().with_name(f"{request.out.stem}-features")
+    if request.features:
+        return media.match_features(entries, request.features, feature_folder, request.skip_bad)
+    if videos is None:
+        return media.Matched([media.clip_of(entry) for entry in entries])
+    matched = media.match_videos(entries, videos, request.workers, request.skip_bad)
+    if request.feature_model and matched.clips:
+        media.extract_features(matched, request.feature_model, feature_folder, request.skip_bad)
+    return matched
+
+
+def _counts(clips: list[Clip], entries: list[Entry]) -> dict[str, dict[str, int]]:
+    video_of = {entry.id: entry.video for entry in entries}
+    return {
+        split or "none": {
+            "videos": len({video_of[clip.id] for clip in members}),
+            "clips": len(members),
+            "captions": sum(len(clip.captions) for clip in members),
+        }
+        for split in (*SPLITS, None)
+        if (members := [clip for clip in clips if clip.split == split])
+    }
