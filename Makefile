@@ -18,5 +18,5 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.dev: pyproject.toml setup.py | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[univl,dev]'
+	$(BIN)/python -m pip install --quiet --editable '.[univl,deepspeed,fairscale,dev]'
 	touch $@

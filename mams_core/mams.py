@@ -84,6 +84,12 @@ class Mams(nn.Module):
         """One for each of `config.module_names`."""
         return [*(self.small or [self.adapter.large] * len(self.sizes)), self.adapter.large]
 
+    @property
+    def needs_calibration(self) -> bool:
+        """Whether inference routes by share, and `calibrate` has not run since the last training step."""
+        by_share = self.config.inference_share is not None or self._fixed_thresholds() is None
+        return self.config.module == "auto" and by_share and not len(self.calibration.values)
+
     def copy_large_weights(self) -> None:
         """Start the small modules again from the large one, after pretrained weights were loaded into it."""
         large = self.adapter.large.state_dict()
@@ -240,7 +246,7 @@ class Mams(nn.Module):
             return torch.where(forced, -torch.inf, torch.inf)
         if config.inference_share is None and (fixed := self._fixed_thresholds()) is not None:
             return fixed
-        if not len(self.calibration.values):
+        if self.needs_calibration:
             raise ConfigError("routing by share is not calibrated for these weights; calibrate, or set module")
         share = config.small_share if config.inference_share is None else config.inference_share
         return thresholds_for_share(self.calibration.values, share)

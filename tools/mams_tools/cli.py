@@ -1,12 +1,10 @@
 """The entry point of the `mams` command."""
 
-import logging
-import sys
-
 import typer
 
-from mams_patches.runtime.errors import UserError
-from mams_tools.commands import patches, prepare, score
+from mams_patches.runtime.errors import exit_on_error
+from mams_tools.commands import patches, prepare, runs, score
+from mams_tools.output import configure_logging
 
 app = typer.Typer(
     help="Model-Agnostic Module Selection for video captioning.",
@@ -15,6 +13,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.command()(runs.train)
+app.command()(runs.evaluate)
+app.command()(runs.caption)
 app.command()(patches.fetch)
 app.command()(patches.apply_patches)
 app.command()(patches.revert_patches)
@@ -24,16 +25,7 @@ app.command(cls=prepare.PrepareCommand)(prepare.prepare)
 app.command()(score.score)
 
 
-@app.callback()
-def configure_logging() -> None:
-    logging.basicConfig(format="%(message)s", stream=sys.stderr)
-    for package in ("mams_core", "mams_patches", "mams_tools"):
-        logging.getLogger(package).setLevel(logging.INFO)
-
-
 def main() -> None:
-    try:
+    configure_logging()
+    with exit_on_error():
         app(prog_name="mams")
-    except UserError as error:
-        print("mams: " + " ".join(str(error).splitlines()), file=sys.stderr)
-        sys.exit(2)

@@ -1,0 +1,117 @@
+"""What the commands need from a backbone. Each has a `BACKBONE` in `mams_patches.NAME.backbone`."""
+
+import importlib
+import pkgutil
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+import numpy as np
+from torch import nn
+
+import mams_patches
+from mams_core import Adapter, Batch
+from mams_patches.runtime.errors import UserError
+from mams_patches.runtime.files import cache_dir
+from mams_patches.runtime.frame_cache import FrameCache, check_videos
+from mams_patches.runtime.hooks import is_installed
+from mams_patches.runtime.manifest import Clip
+from mams_patches.runtime.run import Run
+from mams_patches.runtime.settings import TrainSettings
+from mams_patches.runtime.video import read_frames
+
+if TYPE_CHECKING:
+    from mams_patches.runtime.training.run_trainer import RunTrainer
+
+SettingsT = TypeVar("SettingsT", bound=TrainSettings)
+
+
+class Captioner(ABC):
+    """A built model, and the way from clips to its generator and from its output to text."""
+
+    model: nn.Module
+    """It has a submodule `mams` unless it is a baseline."""
+    adapter: Adapter
+
+    @abstractmethod
+    def batches(self, clips: Sequence[Clip]) -> Iterator[Batch]:
+        """Read and encode `clips` in order, without their captions. Eval mode and autocast are the caller's job."""
+
+    @abstractmethod
+    def text(self, caption: Any) -> str:
+        """One result of `adapter.generate` as a sentence."""
+
+
+class Backbone(ABC, Generic[SettingsT]):
+    settings_type: type[SettingsT]
+    frames_per_slot = 1
+    packages: tuple[str, ...] = ()
+    """The imports that the backbone's extra provides."""
+
+    @abstractmethod
+    def recipe(self, size: str, method: str, dataset: str | None) -> dict[str, Any]:
+        """Values for `settings_type` and, unless `method` is the baseline, for `MamsConfig`."""
+
+    @abstractmethod
+    def write_assets(self, settings: SettingsT, clips: Sequence[Clip], weights: str | None, folder: Path) -> SettingsT:
+        """Check `weights` and write all that is needed to build the model. Returns `settings` fitted to the clips."""
+
+    @abstractmethod
+    def train(self, run: Run, clips: Sequence[Clip], checkout: Path | None, trainer: "RunTrainer") -> None:
+        """Train on `clips`, on this rank. `run.weights`, if any, is a file or folder, or else a hub name."""
+
+    @abstractmethod
+    def open(self, run: Run, checkout: Path | None) -> AbstractContextManager[Captioner]:
+        """Build the run's model on this rank's device. The caller loads its weights."""
+
+    def export(self, run: Run, clips: Sequence[Clip]) -> None:
+        """Write the training clips into `run.work` as upstream expects them, once, before the ranks start."""
+
+    def settings(self, run: Run) -> SettingsT:
+        return self.settings_type.parse(run.settings)
+
+    def frame_size(self, settings: SettingsT) -> int | None:
+        """The side of the square that videos are scaled and cropped to as they are read."""
+        return None
+
+    def frame_cache(self, settings: SettingsT) -> FrameCache:
+        return FrameCache(cache_dir() / "frames", settings.frames, self.frame_size(settings))
+
+    def unreadable(self, settings: SettingsT, clips: Sequence[Clip], skip_bad: bool) -> list[Clip]:
+        """The clips to leave out. Without `skip_bad`, the first of them is an error."""
+        for clip in clips:
+            if clip.video is None:
+                raise UserError(f"clip {clip.id} has no `video`, which this backbone reads; univl reads `features`")
+        workers = max(settings.workers, 1)
+        if settings.cache_frames:
+            return self.frame_cache(settings).fill(clips, workers, skip_bad)
+        return check_videos(clips, workers, skip_bad)
+
+    def read(self, settings: SettingsT, clip: Clip) -> np.ndarray:
+        """The clip's frames, uint8 [T, H, W, 3]."""
+        if settings.cache_frames:
+            return self.frame_cache(settings).read(clip).pixels
+        assert clip.video is not None
+        size = self.frame_size(settings)
+        return read_frames(clip.video, settings.frames, size=size, start=clip.start, end=clip.end).pixels
+
+    def pictures(self, settings: SettingsT, clip: Clip) -> np.ndarray | None:
+        """The frames that a prediction's `frames` count, for display; None where there are only features."""
+        return self.read(settings, clip)
+
+
+def backbone_names() -> list[str]:
+    packages = pkgutil.iter_modules(mams_patches.__path__)
+    root = Path(mams_patches.__file__).parent
+    return [each.name for each in packages if each.name != "runtime" and (root / each.name / "backbone.py").is_file()]
+
+
+def load_backbone(name: str) -> Backbone[Any]:
+    if name not in backbone_names():
+        raise UserError(f"unknown backbone {name!r}; choose from {', '.join(backbone_names())}")
+    backbone: Backbone[Any] = importlib.import_module(f"mams_patches.{name}.backbone").BACKBONE
+    if missing := [package for package in backbone.packages if not is_installed(package)]:
+        raise UserError(f"{name} needs {', '.join(missing)}; in the mams folder, run: pip install '.[{name}]'")
+    return backbone

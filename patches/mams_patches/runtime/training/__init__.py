@@ -1,0 +1,1 @@
+"""What goes on around a backbone's own training loop: batches, progress, checkpoints and stopping."""

@@ -1,0 +1,135 @@
+"""UniVL for the `mams` commands. Upstream's `main_task_caption.py` trains."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from mams_patches.runtime import ranks
+from mams_patches.runtime.backbone import Backbone, Captioner
+from mams_patches.runtime.errors import UserError
+from mams_patches.runtime.files import atomic_path
+from mams_patches.runtime.flags import flags_for
+from mams_patches.runtime.frame_cache import check_videos
+from mams_patches.runtime.manifest import Clip, load_features
+from mams_patches.runtime.run import Run
+from mams_patches.runtime.script import loaded_script
+from mams_patches.runtime.training.run_trainer import RunTrainer
+from mams_patches.runtime.video import read_frames
+from mams_patches.runtime.weights import read_weights
+from mams_patches.univl import assets, entry, export, rows
+from mams_patches.univl.settings import UniVLSettings, recipe
+
+SCRIPT = "main_task_caption.py"
+_PRETRAINED = "https://github.com/microsoft/UniVL/releases/download/v0/univl.pretrained.bin"
+_INITIAL_WEIGHTS = "initial.bin"
+_THUMBNAIL = 224
+
+
+class UniVLBackbone(Backbone[UniVLSettings]):
+    settings_type = UniVLSettings
+    packages = ("pandas",)
+
+    def recipe(self, size: str, method: str, dataset: str | None) -> dict[str, Any]:
+        return recipe(size, method, dataset)
+
+    def write_assets(
+        self, settings: UniVLSettings, clips: Sequence[Clip], weights: str | None, folder: Path
+    ) -> UniVLSettings:
+        if weights is None and not settings.from_scratch:
+            raise UserError(f"this recipe starts from {_PRETRAINED}; download it and give it as --weights")
+        if weights is not None and not Path(weights).is_file():
+            raise UserError(f"--weights {weights} is not a file or a run; UniVL's own is {_PRETRAINED}")
+        fitted = {
+            "feature_width": settings.feature_width or load_features(clips[0]).shape[1],
+            "feature_model": settings.feature_model or clips[0].feature_model,
+        }
+        settings = settings.model_copy(update=fitted)
+        assets.write_assets(settings, clips, folder)
+        return settings
+
+    def unreadable(self, settings: UniVLSettings, clips: Sequence[Clip], skip_bad: bool) -> list[Clip]:
+        videos = [clip for clip in clips if clip.features is None and settings.feature_model is not None]
+        bad = check_videos(videos, max(settings.workers, 1), skip_bad)
+        for clip in clips:
+            if clip.features is None and settings.feature_model is not None:
+                continue
+            try:
+                rows.model_rows(settings, clip)
+            except UserError:
+                if not skip_bad or clip.features is None:
+                    raise
+                bad.append(clip)
+        return bad
+
+    def export(self, run: Run, clips: Sequence[Clip]) -> None:
+        features_of = functools.partial(rows.model_rows, self.settings(run))
+        export.export_clips(run.work, clips, features_of, with_captions=True)
+        if run.weights is not None:
+            with atomic_path(run.work / _INITIAL_WEIGHTS) as partial:
+                torch.save(read_weights(Path(run.weights)), partial)
+
+    def train(self, run: Run, clips: Sequence[Clip], checkout: Path | None, trainer: RunTrainer) -> None:
+        assert checkout is not None
+        arguments = self.training_arguments(run, trainer.epochs)
+        with loaded_script(checkout, SCRIPT, arguments, run.logs / "upstream" / "stdout.txt", main=True):
+            pass
+
+    @contextmanager
+    def open(self, run: Run, checkout: Path | None) -> Iterator[Captioner]:
+        assert checkout is not None
+        with loaded_script(checkout, SCRIPT, [*self._model_arguments(run), "--do_eval"], main=False) as script:
+            script.init_model(script.get_args(), ranks.device(), 1, ranks.local_rank())
+            captioner = getattr(script, entry.HOOKS_NAME).captioner
+            captioner.settings = self.settings(run)
+            yield captioner
+
+    def pictures(self, settings: UniVLSettings, clip: Clip) -> np.ndarray | None:
+        if clip.video is None or not clip.video.is_file():
+            return None
+        available = len(rows.all_rows(settings, clip))
+        frames = read_frames(clip.video, available, size=_THUMBNAIL, start=clip.start, end=clip.end)
+        return frames.pixels[rows.chosen_rows(settings, available)]
+
+    def training_arguments(self, run: Run, epochs: int) -> list[str]:
+        settings = self.settings(run)
+        options = {
+            "train_csv": run.work / export.IDS,
+            "val_csv": run.work / export.IDS,  # The script insists on one. Our own validation replaces its evaluation.
+            "data_path": run.work / export.TEXTS,
+            "features_path": run.work / export.FEATURES,
+            "epochs": epochs,
+            "lr": settings.learning_rate,
+            "coef_lr": settings.bert_rate_factor,
+            "batch_size": settings.batch_size,
+            "gradient_accumulation_steps": settings.accumulation,
+            "batch_size_val": settings.eval_batch_size * settings.nproc,
+            "num_thread_reader": settings.workers,
+        }
+        if run.weights is not None:
+            options["init_model"] = run.work / _INITIAL_WEIGHTS
+        return [*self._model_arguments(run), "--do_train", *(f"--{name}={value}" for name, value in options.items())]
+
+    def _model_arguments(self, run: Run) -> list[str]:
+        settings = self.settings(run)
+        options = {
+            **{f"{part}_model": run.assets / part for part in assets.PARTS},
+            "text_num_hidden_layers": settings.text_layers,
+            "visual_num_hidden_layers": settings.visual_layers,
+            "cross_num_hidden_layers": settings.cross_layers,
+            "decoder_num_hidden_layers": settings.decoder_layers,
+            "video_dim": settings.feature_width,
+            "max_words": settings.max_words,
+            "max_frames": settings.frames,
+            "seed": run.seed,
+            "output_dir": run.logs / "upstream",
+        }
+        fixed = ["--stage_two", "--do_lower_case", *flags_for(run.method, run.mams)]
+        return [*fixed, *(f"--{name}={value}" for name, value in options.items())]
+
+
+BACKBONE = UniVLBackbone()

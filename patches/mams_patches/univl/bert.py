@@ -1,0 +1,34 @@
+"""A Hugging Face BERT in the layout that UniVL reads, in place of its download from S3."""
+
+import hashlib
+import shutil
+from pathlib import Path
+
+import torch
+
+from mams_patches.runtime.files import atomic_path, cache_dir
+from mams_patches.runtime.vocabulary import model_file
+from mams_patches.runtime.weights import read_weights
+
+
+def bert_folder(name: str, modules: Path, *, with_weights: bool) -> str:
+    """What to pass for `--bert_model name`. UniVL looks in its `modules` folder first, then at the name itself."""
+    source = next((str(place.resolve()) for place in (modules / name, Path(name)) if place.exists()), name)
+    if Path(source).is_file() or (Path(source) / "bert_config.json").is_file():
+        return name
+    if source.startswith("bert-"):
+        source = f"google-bert/{source}"
+    files = {"vocab.txt": model_file(source, "vocab.txt"), "bert_config.json": model_file(source, "config.json")}
+    if with_weights:
+        is_pickled = (Path(source) / "pytorch_model.bin").is_file()
+        files["pytorch_model.bin"] = model_file(source, "pytorch_model.bin" if is_pickled else "model.safetensors")
+    identity = [(str(file.resolve()), file.stat().st_mtime_ns) for file in files.values()]
+    folder = cache_dir() / "univl-bert" / hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
+    for target, file in files.items():
+        if not (folder / target).is_file():
+            with atomic_path(folder / target) as partial:
+                if file.suffix == ".safetensors":
+                    torch.save(read_weights(file), partial)
+                else:
+                    shutil.copyfile(file, partial)
+    return str(folder.resolve())

@@ -1,0 +1,70 @@
+"""What UniVL's caption script needs in order to start on today's stack. None of it changes a result."""
+
+import importlib
+import logging
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+
+from mams_patches.runtime import ranks
+from mams_patches.runtime.errors import UserError
+from mams_patches.runtime.hooks import Hooks, is_installed
+from mams_patches.runtime.scoring import score
+
+log = logging.getLogger(__name__)
+
+
+class NLGEval:
+    """nlg-eval's overlap metrics: pycocoevalcap's scorers without PTB tokenisation, from 0 to 1."""
+
+    def __init__(self, **options: Any) -> None:
+        """Upstream's options turn off the embedding metrics, which this class does not have."""
+
+    def compute_metrics(self, ref_list: Sequence[Sequence[str]], hyp_list: Sequence[str]) -> dict[str, float]:
+        """`ref_list[k][i]` is the k-th reference of `hyp_list[i]`."""
+        ids = [str(index) for index in range(len(hyp_list))]
+        references = dict(zip(ids, zip(*ref_list, strict=True), strict=True))
+        scores = score(dict(zip(ids, hyp_list, strict=True)), references, tokenizer="none")
+        for note in scores.notes:
+            log.warning(note)
+        named = {
+            "METEOR": scores.values["meteor"],
+            "ROUGE_L": scores.values["rouge_l"],
+            "CIDEr": scores.values["cider"],
+        }
+        named |= {f"Bleu_{order}": value for order, value in enumerate(scores.bleu or (), 1)}
+        return {name: math.nan if value is None else value / 100 for name, value in named.items()}
+
+
+def prepare_imports(hooks: Hooks) -> None:
+    """Call before the script imports anything of UniVL's."""
+    ranks.run_on_any_device(hooks)
+    hooks.set(np, "float", float)
+    if not is_installed("nlgeval"):
+        hooks.provide("nlgeval", NLGEval=NLGEval)
+    for package in ("boto3", "botocore", "requests"):
+        if not is_installed(package):
+            hooks.provide_unused(package)
+            if package == "botocore":
+                hooks.provide_unused("botocore.exceptions", ClientError=ConnectionError)
+    hooks.replace(importlib.import_module("modules.file_utils"), "get_from_cache", _refuse_download)
+
+
+def count_ranks_as_gpus(hooks: Hooks, script: dict[str, Any], *, always: bool = False) -> None:
+    """The script divides its batch by the number of GPUs that it can see, which is 0 on a CPU."""
+
+    def init_device(original: Callable[..., Any], *args: Any) -> tuple[torch.device, int]:
+        with Hooks() as counting:
+            if always or not torch.cuda.is_available():
+                counting.replace(torch.cuda, "device_count", ranks.world_size)
+            device, count = original(*args)
+        return (device if device.type == "cuda" else torch.device("cpu")), count
+
+    hooks.wrap(script, "init_device", init_device)
+
+
+def _refuse_download(url: str, cache_dir: object = None) -> NoReturn:
+    raise UserError(f"UniVL would download {url}; download it yourself and give its folder")

@@ -1,0 +1,1 @@
+"""Making, training and evaluating run folders, for any backbone."""

@@ -1,0 +1,75 @@
+"""Making a run folder. It appears whole, or not at all."""
+
+import os
+import platform
+import shutil
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+from importlib import metadata
+from pathlib import Path
+
+from mams_patches.runtime.backbone import load_backbone
+from mams_patches.runtime.errors import UserError
+from mams_patches.runtime.manifest import Clip
+from mams_patches.runtime.run import Run
+from mams_patches.runtime.training.checkpoints import chosen_checkpoint
+from mams_tools.runs.planning import Plan, Request
+from mams_tools.series.checkouts import upstream, upstream_names
+
+_PACKAGES = ("mams", "torch", "transformers", "numpy", "av", "safetensors", "deepspeed", "fairscale")
+
+
+def require_unused(out: Path) -> None:
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise UserError(f"{out} already exists and is never overwritten; pass --resume to go on, or another --out")
+
+
+def create_run(request: Request, plan: Plan, clips: Sequence[Clip], data_digest: str) -> Run:
+    """`clips` are the training clips."""
+    assert request.data is not None
+    out, manifest = request.out.resolve(), request.data.resolve()
+    weights = request.weights
+    if plan.parent is not None:
+        weights = str(chosen_checkpoint(plan.parent).weights)
+    elif weights is not None and Path(weights).exists():
+        weights = str(Path(weights).resolve())
+
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=f".{out.name}.", dir=out.parent) as temporary:
+        draft, settings = Path(temporary) / "run", plan.settings
+        if plan.parent is not None:
+            shutil.copytree(plan.parent.assets, draft / "assets")
+        else:
+            settings = load_backbone(plan.backbone).write_assets(settings, clips, weights, draft / "assets")
+        run = Run(
+            folder=draft,
+            backbone=plan.backbone,
+            method=plan.method,
+            size=plan.size,
+            seed=plan.seed,
+            settings=settings.model_dump(mode="json"),
+            mams=plan.mams,
+            weights=weights,
+            manifests=[os.path.relpath(manifest, out), str(manifest)],
+            data_digest=data_digest,
+            upstream_commit=upstream(plan.backbone).commit if plan.backbone in upstream_names() else None,
+            versions=installed_versions(),
+        )
+        run.save()
+        try:
+            draft.rename(out)  # Replaces an empty folder, and nothing else.
+        except OSError:
+            require_unused(out)
+            raise
+    return replace(run, folder=out)
+
+
+def installed_versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for package in _PACKAGES:
+        try:
+            versions[package] = metadata.version(package)
+        except metadata.PackageNotFoundError:
+            continue
+    return versions

@@ -1,0 +1,132 @@
+"""`mams evaluate` and `mams caption`."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from mams_patches.runtime.backbone import load_backbone
+from mams_patches.runtime.captioning import Prediction, mams_of, predict
+from mams_patches.runtime.errors import UserError
+from mams_patches.runtime.files import write_json, write_json_lines
+from mams_patches.runtime.manifest import Clip, read_manifest
+from mams_patches.runtime.run import Run
+from mams_patches.runtime.scoring import METRICS, score
+from mams_patches.runtime.training.checkpoints import chosen_checkpoint
+from mams_patches.runtime.video import find_videos
+from mams_patches.runtime.weights import load_exactly
+from mams_tools.runs import data
+from mams_tools.runs.launch import check_rank_count, run_on_ranks
+from mams_tools.runs.training import checkout_for, is_finished
+
+log = logging.getLogger(__name__)
+Routing = Mapping[str, Any]
+"""Changes to the routing at inference: `module` or `inference_share`."""
+
+
+def predict_clips(
+    run: Run, clips: Sequence[Clip], routings: Sequence[Routing], checkout: Path | None = None, nproc: int = 1
+) -> list[list[Prediction]]:
+    """The predictions of the run's chosen checkpoint, under each of `routings`."""
+    for routing in filter(None, routings):
+        if run.mams is None:
+            raise UserError(f"{run.folder} is a baseline and has one module; leave out --module and --small-share")
+        run.mams.updated(**_replacing(routing))
+    check_rank_count(nproc)
+    checkpoint = chosen_checkpoint(run)
+    if not is_finished(run):
+        log.warning("warning: %s has not finished training; using step %d", run.folder, checkpoint.step)
+    patched = checkout_for(run.backbone, checkout)
+    return run_on_ranks(nproc, _predict_rank, run, checkpoint.weights, clips, routings, patched)
+
+
+def _predict_rank(
+    run: Run, weights: Path, clips: Sequence[Clip], routings: Sequence[Routing], checkout: Path | None
+) -> list[list[Prediction]]:
+    with load_backbone(run.backbone).open(run, checkout) as captioner:
+        load_exactly(captioner.model, weights)
+        results = []
+        for routing in routings:
+            if (mams := mams_of(captioner.model)) is not None and run.mams is not None:
+                mams.config = run.mams.updated(**_replacing(routing))
+            results.append(predict(captioner, clips))
+        return results
+
+
+def _replacing(routing: Routing) -> Routing:
+    return {"module": "auto", "inference_share": None, **routing} if routing else {}
+
+
+def split_clips(run: Run, split: str, manifest: Path | None, skip_bad: bool) -> tuple[list[Clip], int]:
+    """The readable clips of a split, and how many were left out."""
+    backbone = load_backbone(run.backbone)
+    clips = data.split_of(read_manifest(manifest or run.manifest()), split, "; choose one with --split")
+    usable = data.readable(backbone, backbone.settings(run), clips, skip_bad)
+    return usable, len(clips) - len(usable)
+
+
+def file_clips(run: Run, paths: Sequence[Path], skip_bad: bool) -> list[Clip]:
+    """A clip for each video in `paths`, which are files or folders, and for each .npy file of features."""
+    clips = []
+    for path in paths:
+        if path.suffix == ".npy":
+            clips.append(Clip(str(path), None, (), features=path.absolute()))
+        else:
+            clips += [Clip(str(video), None, (), video=video.absolute()) for video in find_videos([path])]
+    backbone = load_backbone(run.backbone)
+    return data.readable(backbone, backbone.settings(run), list({clip.id: clip for clip in clips}.values()), skip_bad)
+
+
+def small_share(predictions: Sequence[Prediction]) -> float:
+    return sum(row["module"] != "large" for row in predictions) / len(predictions)
+
+
+def evaluate(
+    run: Run,
+    split: str = "test",
+    *,
+    manifest: Path | None = None,
+    routing: Routing | None = None,
+    metrics: Sequence[str] = METRICS,
+    tokenizer: Any = "ptb",
+    checkout: Path | None = None,
+    nproc: int = 1,
+    skip_bad: bool = False,
+) -> dict[str, Any]:
+    """Caption and score a split, and keep both in the run folder."""
+    if unknown := [metric for metric in metrics if metric not in METRICS]:
+        raise UserError(f"unknown metric {unknown[0]!r}; choose from {', '.join(METRICS)}")
+    routing = routing or {}
+    clips, skipped = split_clips(run, split, manifest, skip_bad)
+    (predictions,) = predict_clips(run, clips, [routing], checkout, nproc)
+    # Other data or another routing gets its own files, so that it cannot replace the run's own result.
+    other_data = [] if manifest is None or _is_own_manifest(run, manifest) else [data.digest(clips)[:8]]
+    name = "-".join([split, *other_data, *(f"{key}={value}" for key, value in routing.items())])
+    predictions_file = run.folder / "predictions" / f"{name}.jsonl"
+    write_json_lines(predictions_file, predictions)
+
+    captions = {row["id"]: row["caption"] for row in predictions}
+    scores = score(captions, {clip.id: clip.captions for clip in clips}, metrics, tokenizer)
+    for note in scores.notes:
+        log.warning(note)
+    result = {
+        "format": 1,
+        **{metric: scores.values.get(metric) for metric in METRICS},
+        "small_share": small_share(predictions),
+        "split": split,
+        "videos": len(clips),
+        "skipped": skipped,
+        "step": chosen_checkpoint(run).step,
+        "tokenizer": tokenizer,
+        "notes": list(scores.notes),
+    }
+    write_json(run.folder / "metrics" / f"{name}.json", result)
+    return result | {"predictions": str(predictions_file)}
+
+
+def _is_own_manifest(run: Run, manifest: Path) -> bool:
+    """Also true when the run's own is gone, and `manifest` says where it went."""
+    try:
+        return run.manifest() == manifest.resolve()
+    except UserError:
+        return True

@@ -1,0 +1,130 @@
+"""Running a function on several ranks of this machine. When one fails, all stop; none outlives this process."""
+
+import logging
+import multiprocessing
+import os
+import pickle
+import signal
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+from mams_patches.runtime import ranks
+from mams_patches.runtime.errors import TrainingError, UserError, exit_status
+from mams_patches.runtime.files import atomic_path
+from mams_tools.output import configure_logging
+
+T = TypeVar("T")
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_STOPPED = tuple(128 + number for number in _STOP_SIGNALS)
+_SECONDS_TO_FOLLOW_A_STOP = 30
+
+
+def check_rank_count(count: int) -> None:
+    if torch.cuda.is_available() and count > torch.cuda.device_count():
+        raise UserError(f"--nproc {count} needs as many GPUs, and {torch.cuda.device_count()} are visible")
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise UserError("mams starts its own ranks with --nproc; give torchrun upstream's patched script instead")
+
+
+def run_on_ranks(count: int, function: Callable[..., T], *arguments: Any) -> T:
+    """The first rank's result. A single rank is this process."""
+    if count == 1:
+        ranks.start_process_group()
+        return function(*arguments)
+    context = multiprocessing.get_context("spawn")
+    with tempfile.TemporaryDirectory() as temporary, ExitStack() as cleanup:
+        folder = Path(temporary)
+        (folder / "task").write_bytes(pickle.dumps((function, arguments)))
+        processes = [context.Process(target=_rank_main, args=(rank, count, folder)) for rank in range(count)]
+        for process in processes:
+            process.start()
+            cleanup.callback(process.join)
+            cleanup.callback(process.kill)
+        for number in _STOP_SIGNALS:
+            cleanup.callback(
+                signal.signal, number, signal.signal(number, lambda number, _: _forward(number, processes))
+            )
+        _wait(processes, folder)
+        result: T = pickle.loads((folder / "result").read_bytes())
+        return result
+
+
+def _forward(number: int, processes: Sequence[BaseProcess]) -> None:
+    for process in processes:
+        if process.pid is not None and process.is_alive():
+            os.kill(process.pid, number)
+
+
+def _wait(processes: Sequence[BaseProcess], folder: Path) -> None:
+    while (codes := [process.exitcode for process in processes]).count(0) < len(processes):
+        if stopped := [code for code in codes if code in _STOPPED]:
+            for process in processes:
+                process.join(_SECONDS_TO_FOLLOW_A_STOP)
+            raise SystemExit(stopped[0])
+        if any(codes):
+            time.sleep(0.2)  # A killed rank's peers can fail a moment before its death shows.
+            raise _first_failure([process.exitcode for process in processes], folder)
+        time.sleep(0.05)
+
+
+def _first_failure(codes: Sequence[int | None], folder: Path) -> Exception:
+    """The cause, and not the broken connections that follow from it."""
+    for rank, code in enumerate(codes):
+        if code is not None and code < 0:
+            return TrainingError(
+                f"rank {rank} was killed by {signal.Signals(-code).name}; the other ranks were stopped"
+            )
+    reports = sorted(pickle.loads(path.read_bytes()) for path in folder.glob("failure-*"))
+    if not reports:
+        return TrainingError(f"the ranks exited with status {codes}")
+    _, rank, status, message = reports[0]
+    if status is None:
+        print(message, file=sys.stderr)
+        return TrainingError(f"rank {rank} failed: {message.strip().splitlines()[-1]}")
+    return UserError(message) if status == 2 else TrainingError(f"rank {rank}: {message}")
+
+
+def _rank_main(rank: int, count: int, folder: Path) -> None:
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count}
+    os.environ.update({name: str(value) for name, value in place.items()}, MAMS_RENDEZVOUS=str(folder / "rendezvous"))
+    # Loader workers must inherit the hooks, and a spawned process would spawn them.
+    multiprocessing.set_start_method("fork", force=True)
+    torch.set_num_threads(max(1, torch.get_num_threads() // count))
+    configure_logging(logging.INFO if rank == 0 else logging.ERROR)
+    try:
+        function, arguments = pickle.loads((folder / "task").read_bytes())
+        ranks.start_process_group()
+        result = function(*arguments)
+        if rank == 0:
+            (folder / "result").write_bytes(pickle.dumps(result))
+        ranks.gather(None)
+    except KeyboardInterrupt:
+        os._exit(128 + signal.SIGINT)
+    except Exception as error:
+        status = exit_status(error)
+        report = (time.time(), rank, status, traceback.format_exc() if status is None else str(error))
+        try:
+            with atomic_path(folder / f"failure-{rank}") as partial:
+                partial.write_bytes(pickle.dumps(report))
+        except OSError:
+            print(f"rank {rank}: {error}", file=sys.stderr, flush=True)
+        os._exit(1)  # A clean exit would wait for the other ranks.
+
+
+def _exit_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)

@@ -1,0 +1,106 @@
+"""From what a user asked for to a full configuration."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from mams_core import METHODS, MamsConfig
+from mams_patches.runtime.backbone import load_backbone
+from mams_patches.runtime.engines import check_engine
+from mams_patches.runtime.errors import UserError
+from mams_patches.runtime.run import Run, is_run, open_run
+from mams_patches.runtime.settings import TrainSettings
+
+log = logging.getLogger(__name__)
+METHOD_FIELDS = tuple(each.name for each in fields(MamsConfig))
+_TABLE_5_SHARES = {"msvd": 0.5, "msrvtt": 0.19}
+
+
+@dataclass(frozen=True)
+class Request:
+    """The options of `mams train`. None stands for one that was not given."""
+
+    out: Path
+    data: Path | None = None
+    backbone: str | None = None
+    method: str | None = None
+    size: str | None = None
+    seed: int | None = None
+    weights: str | None = None
+    checkout: Path | None = None
+    resume: bool = False
+    settings: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Plan:
+    backbone: str
+    method: str
+    size: str
+    seed: int
+    settings: TrainSettings
+    mams: MamsConfig | None
+    parent: Run | None
+    """The run that `--weights` names, whose model and vocabulary this one takes over."""
+
+
+def make_plan(request: Request) -> Plan:
+    parent = open_run(Path(request.weights)) if request.weights and is_run(Path(request.weights)) else None
+    name = request.backbone or (parent.backbone if parent else "git")
+    method = request.method or "mams"
+    if method != "baseline" and method not in METHODS:
+        raise UserError(f"unknown method {method!r}; choose from baseline, {', '.join(METHODS)}")
+    if parent and parent.backbone != name:
+        raise UserError(f"--weights {request.weights} is a {parent.backbone} run, not a {name} one")
+    size = request.size or (parent.size if parent else _default_size())
+    backbone = load_backbone(name)
+
+    dataset = request.settings.get("dataset")
+    values = backbone.recipe(size, method, dataset)
+    if size == "paper" and method != "baseline" and dataset in _TABLE_5_SHARES:
+        values.setdefault("small_share", _TABLE_5_SHARES[dataset])
+    if parent:
+        values |= {key: value for key, value in parent.settings.items() if key not in TrainSettings.model_fields}
+        values["frames"] = parent.settings["frames"]
+    values |= request.settings
+    of_method = {key: values.pop(key) for key in METHOD_FIELDS if key in values}
+    settings = backbone.settings_type.parse(values, METHOD_FIELDS)
+    check_engine(settings)
+    _ = settings.accumulation  # Refuses a batch that the ranks cannot share.
+
+    config = None
+    if method != "baseline":
+        config = MamsConfig.for_method(method, **of_method)
+        config.small_slots(settings.frames // backbone.frames_per_slot, backbone.frames_per_slot)
+    elif of_method:
+        raise UserError(f"{next(iter(of_method))} is a setting of MAMS, and does nothing under --method baseline")
+    return Plan(name, method, size, request.seed or 0, settings, config, parent)
+
+
+def check_same_run(request: Request, run: Run) -> None:
+    """A resumed run keeps its configuration. Options may be repeated, but not changed."""
+    backbone = load_backbone(run.backbone)
+    given = dict(request.settings)
+    of_method = {key: given.pop(key) for key in METHOD_FIELDS if key in given}
+    if of_method and run.mams is None:
+        raise UserError(f"{next(iter(of_method))} is a setting of MAMS, and {run.folder} is a baseline")
+    recorded = backbone.settings(run).model_dump() | (asdict(run.mams) if run.mams else {})
+    asked = backbone.settings_type.parse(run.settings | given, METHOD_FIELDS).model_dump()
+    asked |= asdict(run.mams.updated(**of_method)) if run.mams else {}
+    for option in ("backbone", "method", "size", "seed"):
+        if getattr(request, option) is not None:
+            asked[option], recorded[option] = getattr(request, option), getattr(run, option)
+    for key, value in asked.items():
+        if value != recorded[key]:
+            raise UserError(f"{run.folder} has {key}={recorded[key]}, not {value}; a changed run needs a new --out")
+
+
+def _default_size() -> str:
+    if torch.cuda.is_available():
+        return "paper"
+    log.info("no GPU, so the size is tiny")
+    return "tiny"

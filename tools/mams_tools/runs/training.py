@@ -1,0 +1,114 @@
+"""`mams train`."""
+
+import logging
+import shutil
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from mams_patches.runtime.backbone import load_backbone
+from mams_patches.runtime.engines import check_engine
+from mams_patches.runtime.errors import UserError
+from mams_patches.runtime.manifest import Clip, read_manifest
+from mams_patches.runtime.run import Run, is_run, open_run
+from mams_patches.runtime.settings import TrainSettings
+from mams_patches.runtime.training import checkpoints
+from mams_patches.runtime.training.run_trainer import RunTrainer, updates_per_epoch
+from mams_tools.runs import data
+from mams_tools.runs.creation import create_run, require_unused
+from mams_tools.runs.launch import check_rank_count, run_on_ranks
+from mams_tools.runs.planning import Request, check_same_run, make_plan
+from mams_tools.series.checkouts import patched_checkout, upstream_names
+
+log = logging.getLogger(__name__)
+
+
+def checkout_for(backbone: str, explicit: Path | None) -> Path | None:
+    if backbone in upstream_names():
+        return patched_checkout(backbone, explicit)
+    if explicit is not None:
+        raise UserError(f"the {backbone} backbone needs no checkout; leave out --checkout")
+    return None
+
+
+def is_finished(run: Run) -> bool:
+    return any(checkpoint.final for checkpoint in checkpoints.list_checkpoints(run))
+
+
+def train(request: Request) -> dict[str, Any]:
+    """Start or resume a run and train it to its end. All that can be refused is refused before the folder exists."""
+    if request.resume and is_run(request.out):
+        run = open_run(request.out)
+        check_same_run(request, run)
+        if is_finished(run):
+            log.info("%s is already trained", run.folder)
+            return _summary(run)
+        settings = load_backbone(run.backbone).settings(run)
+        check_engine(settings)
+        checkout = checkout_for(run.backbone, request.checkout)
+        manifest = request.data or run.manifest()
+        train_clips, val_clips = _clips(run.backbone, settings, manifest)
+        if data.digest([*train_clips, *val_clips]) != run.data_digest:
+            raise UserError(f"{manifest} no longer gives the clips that {run.folder} began on; restore it to resume")
+    else:
+        require_unused(request.out)
+        if request.data is None:
+            raise UserError("a new run needs --data MANIFEST; `mams prepare` makes one")
+        plan = make_plan(request)
+        checkout = checkout_for(plan.backbone, request.checkout)
+        train_clips, val_clips = _clips(plan.backbone, plan.settings, request.data)
+        run = create_run(request, plan, train_clips, data.digest([*train_clips, *val_clips]))
+    with run.locked():
+        if not is_finished(run):
+            _train_locked(run, train_clips, val_clips, checkout)
+    return _summary(run)
+
+
+def _clips(name: str, settings: TrainSettings, manifest: Path) -> tuple[list[Clip], list[Clip]]:
+    """The clips to train on, and those that choose the checkpoint. Training never reads the test split."""
+    check_rank_count(settings.nproc)
+    backbone, clips = load_backbone(name), read_manifest(manifest)
+    splits = [data.split_of(clips, "train"), []]
+    if settings.checkpoint == "best":
+        splits[1] = data.split_of(clips, "val", " to choose the checkpoint on; add some, or --set checkpoint=last")
+    for clip in (clip for split in splits for clip in split if not clip.captions):
+        raise UserError(f"{manifest}: {clip.split} clip {clip.id} has no captions; add some, or remove it")
+    train_clips, val_clips = (split and data.readable(backbone, settings, split, settings.skip_bad) for split in splits)
+    updates_per_epoch(settings, train_clips)
+    return train_clips, val_clips
+
+
+def _train_locked(run: Run, train_clips: Sequence[Clip], val_clips: Sequence[Clip], checkout: Path | None) -> None:
+    backbone = load_backbone(run.backbone)
+    checkpoints.prune(run)
+    if run.weights is not None and (saved := checkpoints.list_checkpoints(run)):
+        run = replace(run, weights=str(saved[-1].weights))  # The file that it began from may be gone.
+    try:
+        run.work.mkdir(exist_ok=True)
+        backbone.export(run, train_clips)
+        run_on_ranks(backbone.settings(run).nproc, _train_rank, run, train_clips, val_clips, checkout)
+    finally:
+        shutil.rmtree(run.work, ignore_errors=True)
+
+
+def _train_rank(run: Run, train_clips: Sequence[Clip], val_clips: Sequence[Clip], checkout: Path | None) -> None:
+    backbone = load_backbone(run.backbone)
+    trainer = RunTrainer(run, backbone.settings(run), train_clips, val_clips)
+    if trainer.update:
+        log.info("resuming after step %d of %d", trainer.update, trainer.total_updates)
+    with trainer.in_charge():
+        backbone.train(run, train_clips, checkout, trainer)
+
+
+def _summary(run: Run) -> dict[str, Any]:
+    chosen = checkpoints.chosen_checkpoint(run)
+    return {
+        "run": str(run.folder),
+        "backbone": run.backbone,
+        "method": run.method,
+        "size": run.size,
+        "steps": checkpoints.list_checkpoints(run)[-1].step,
+        "checkpoint": str(chosen.folder),
+        "val_score": chosen.val_score,
+    }
