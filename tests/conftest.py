@@ -1,9 +1,16 @@
+import functools
 import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+from support.backbones import NO_CHECKOUT
+from support.data import make_manifest
+
+# The models are tiny, and several processes run at once; more threads only wait for each other.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 DATA = Path(os.environ.get("MAMS_TEST_DATA") or Path(__file__).resolve().parents[2] / "shared" / "data")
 
@@ -33,3 +40,16 @@ def mams():
         return done
 
     return run
+
+
+@pytest.fixture(scope="session")
+def manifests(tmp_path_factory):
+    """`manifests("features")` or `manifests("videos")`. Tests share them, and must not change them."""
+    return functools.cache(lambda kind: make_manifest(tmp_path_factory.mktemp(kind), kind))
+
+
+def pytest_terminal_summary(terminalreporter):
+    reasons = (str(report.longrepr[-1]) for report in terminalreporter.stats.get("skipped", ()))
+    names = sorted({reason.split(NO_CHECKOUT)[1].split(";")[0] for reason in reasons if NO_CHECKOUT in reason})
+    if names:
+        terminalreporter.write_line(f"BACKBONES SKIPPED for want of a checkout: {', '.join(names)}", yellow=True)
