@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Collection
 from functools import lru_cache
 from itertools import islice
@@ -21,12 +22,16 @@ _SPLIT_NAMES = {
     **dict.fromkeys(("test", "testing"), "test"),
 }
 _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u200b\ufeff\ud800-\udfff]")
+_COLOUR_CODES = re.compile(r"\x1b\[[\d;]*m")
 _CLOCK = re.compile(r"(?:(\d+):)?(\d+):([0-5]?\d(?:[.,]\d+)?)")
 
 
 def collapse_whitespace(text: str) -> str:
     """One line with single spaces. A stray carriage return would shift the scorer's later captions."""
-    return " ".join((text if text.isprintable() else _CONTROLS.sub(" ", text)).split())
+    if not text.isprintable():
+        text = _CONTROLS.sub(" ", _COLOUR_CODES.sub("", text))
+    # macOS may store an accent apart from its letter, which would make it another word.
+    return " ".join(unicodedata.normalize("NFC", text).split())
 
 
 def some_of(names: Collection[Any], shown: int = 5) -> str:
@@ -43,7 +48,7 @@ def quoted(value: Any) -> str:
 @lru_cache(maxsize=1024)
 def plain_key(name: str) -> str:
     """`Video ID`, `video_id` and `videoId` are one name."""
-    return re.sub(r"[\W_]+", "", name.casefold())
+    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold())
 
 
 def parse_object(value: Any, where: str) -> dict[str, Any]:
@@ -72,7 +77,7 @@ def without_extension(name: str) -> str:
 
 
 def split_named(name: str) -> str | None:
-    return _SPLIT_NAMES.get(name.strip().lower())
+    return _SPLIT_NAMES.get(plain_key(name))
 
 
 def parse_split(value: Any, where: str) -> str | None:

@@ -40,7 +40,8 @@ class TextFile:
     def decode(cls, name: str, data: bytes) -> "TextFile":
         text = _decode(name, data).removesuffix("\x1a")  # DOS tools end a file with Ctrl-Z
         if "\0" in text:
-            raise UserError(f"{name} is not a text file. Save it as UTF-8 text: csv, tsv, json or jsonl.")
+            line = text.count("\n", 0, text.index("\0")) + 1
+            raise UserError(f"{name}, line {line}: a NUL byte, so this is not a text file. Save it as UTF-8 text.")
         # Among line feeds, a lone carriage return is part of a caption; MSVD has some.
         text = text.replace("\r\n", "\n") if "\n" in text.rstrip() else text.replace("\r", "\n")
         return cls(name, text.replace("\ufeff", ""))  # joined files keep a mark at each seam
@@ -59,7 +60,8 @@ class TextFile:
             yield number, line
 
     def looks_like_json(self) -> bool:
-        return re.match(r'\s*(\{\s*["}]|\[\s*[\[{"\]])', self.text) is not None
+        named = self.name.lower().endswith((".json", ".jsonl"))
+        return named or re.match(r'\s*(\{\s*["}]|\[\s*[\[{"\]])', self.text) is not None
 
     def json_values(self) -> list[tuple[int, Any]]:
         """The top-level values with the line each starts on: one for JSON, many for JSON Lines."""
@@ -121,7 +123,7 @@ def _decode(name: str, data: bytes) -> str:
         if max(even, odd) > 10 * min(even, odd) and max(even, odd) > len(head) // 8:
             encoding = "utf-16-be" if even > odd else "utf-16-le"
         else:
-            return "\0"
+            return head.decode("latin-1")  # enough for the caller to find the NUL and refuse it
     try:
         return data.decode(encoding or "utf-8")
     except UnicodeDecodeError as error:

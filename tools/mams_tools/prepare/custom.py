@@ -94,10 +94,10 @@ def _restore_whole_numbers(rows: list[Entry]) -> None:
 
 def _merge_rows(rows: list[Entry]) -> list[Entry]:
     """Rows with one video and segment are one clip. An `id` column names it unless it numbers the rows."""
-    clips: dict[tuple[str, float | None, float | None], Entry] = {}
+    clips: dict[tuple[str, float, float | None], Entry] = {}
     ids_name_clips = True
     for row in rows:
-        clip = clips.setdefault((row.video, row.start, row.end), row)
+        clip = clips.setdefault((row.video, row.start or 0, row.end), row)
         if clip is not row:
             ids_name_clips = ids_name_clips and clip.id == row.id
             clip.captions += row.captions

@@ -98,13 +98,17 @@ def _official_numbers(entries: list[Entry], files_on_disk: Collection[str]) -> d
 
 
 def _corpus_rows(table: Table) -> Iterator[Row]:
+    foreign = 0
     for where, row in table.rows():
-        if "language" in table.columns and row.get("language", "").casefold() != "english":
+        if "language" in table.columns and fields.plain_key(row.get("language", "")) != "english":
+            foreign += 1
             continue
         start, end = (fields.parse_seconds(row.get(key), where) for key in ("start", "end"))
         if start is None or end is None:
             raise UserError(f"{where}: Start or End is empty, and a clip's name needs both. Mend that row.")
         yield where, f"{video_name(row.get('videoid'), where)}_{int(start)}_{int(end)}", row.get("description", "")
+    if foreign:
+        log.info("%s: left out %d rows whose Language is not English.", table.file.name, foreign)
 
 
 def _text_rows(file: TextFile) -> Iterator[Row]:

@@ -30,7 +30,10 @@ class Source:
         return self.name.lower().endswith((".pickle", ".pkl"))
 
     def text(self) -> TextFile:
-        return TextFile.decode(self.name, self.data)
+        file = TextFile.decode(self.name, self.data)
+        if not file.text or file.text.isspace():
+            raise UserError(f"{self.name} is empty. Fetch it again, or leave it out.")
+        return file
 
 
 def split_in_name(name: str) -> str | None:

@@ -49,21 +49,30 @@ class Timeline:
 
 
 def packets_of(container: InputContainer, stream: av.VideoStream) -> Iterator[tuple[int, av.Packet]]:
-    return enumerate(packet for packet in container.demux(stream) if packet.size)
+    is_avi = container.format.name == "avi"
+    for number, packet in enumerate(packet for packet in container.demux(stream) if packet.size):
+        if is_avi:  # it stores no pts, and FFmpeg's guess is off wherever a frame was dropped
+            packet.pts = packet.dts
+        yield number, packet
 
 
 def scan(path: Path) -> Timeline:
     stamps, keyframes = array("q"), array("q")
     hidden: set[int] = set()
-    unstamped = backwards = guessed = cut = False
-    last_dts, last_length, latest = None, 0, None
+    unstamped = guessed = cut = False
+    last_dts: int | None = None
+    latest: int | None = None
+    last_length = 0
+    first_reset = 0  # the number of frames before the clock first goes back, if it does
     with open_video(path) as (container, stream):
         for number, packet in packets_of(container, stream):
             pts, dts, cut = packet.pts, packet.dts, packet.is_corrupt
             stamp = dts if pts is None else pts
             unstamped, guessed = unstamped or stamp is None, guessed or pts is None
             if dts is not None:
-                backwards, last_dts = backwards or (last_dts is not None and dts < last_dts), dts
+                if last_dts is not None and dts < last_dts:
+                    first_reset = first_reset or len(stamps)
+                last_dts = dts
             stamp = stamp or 0
             if packet.is_keyframe:
                 if not keyframes:
@@ -85,13 +94,11 @@ def scan(path: Path) -> Timeline:
         may_reorder = stream.codec_context.has_b_frames
 
     shown = np.frombuffer(stamps, dtype=np.int64)
-    steps = np.diff(shown[:_STEP_SAMPLE])
     reordered = bool((shown[1:] < shown[:-1]).any())
-    backwards = backwards or bool((shown[_MAX_REORDER:] < shown[:-_MAX_REORDER]).any())
-    if not backwards:
-        shown.sort()
-        steps = np.diff(shown[:_STEP_SAMPLE])
-    step = float(np.median(steps[steps > 0])) if (steps > 0).any() else nominal_step / tick
+    backwards = first_reset > 0 or bool((shown[_MAX_REORDER:] < shown[:-_MAX_REORDER]).any())
+    steps = np.diff(np.unique(shown[: min(_STEP_SAMPLE, first_reset or _STEP_SAMPLE)]))
+    shown.sort()
+    step = float(np.median(steps)) if len(steps) else nominal_step / tick
     keys = np.frombuffer(keyframes, dtype=np.int64).reshape(-1, 2)
     if unstamped or backwards or (len(shown) > 1 and shown[0] == shown[-1]):
         # The clock is of no use, so the frames are spaced evenly.
