@@ -42,6 +42,12 @@ class Batch:
         extras = {name: value[rows] for name, value in self.extras.items()}
         return Batch(self.tokens[rows], self.valid[rows], self.slots[rows], extras)
 
+    def followed_by(self, other: "Batch") -> "Batch":
+        pairs = ((self.tokens, other.tokens), (self.valid, other.valid), (self.slots, other.slots))
+        tokens, valid, slots = map(torch.cat, pairs)
+        extras = {name: torch.cat([value, other.extras[name]]) for name, value in self.extras.items()}
+        return Batch(tokens, valid, slots, extras)
+
 
 @dataclass(frozen=True)
 class Probe:

@@ -133,17 +133,22 @@ class Mams(nn.Module):
         return Losses(total, caption, within, cross, router, chosen, trained, outputs)
 
     @torch.no_grad()
+    def dispatch(self, batch: Batch) -> tuple[list[Route], list[tuple[int, Tensor, Batch]]]:
+        """Route for inference: each video's route, and (index in `generators`, rows, videos) for each module in use."""
+        with without_dropout(self):
+            survey = self._survey(batch)
+        thresholds = self._inference_thresholds().to(survey.margins.device)
+        chosen = choose_module(survey.margins, thresholds)
+        return self._routes(batch, survey, chosen, thresholds), list(self._split(batch, survey, self._one_hot(chosen)))
+
+    @torch.no_grad()
     def generate(self, batch: Batch, **options: Any) -> list[Generated]:
         """Caption each video with one module. `options` go to the adapter."""
-        with without_dropout(self), without_dropout(self.adapter.large):
-            survey = self._survey(batch)
-            thresholds = self._inference_thresholds().to(survey.margins.device)
-            chosen = choose_module(survey.margins, thresholds)
-            captions: dict[int, Any] = {}
-            for module, rows, part in self._split(batch, survey, self._one_hot(chosen)):
-                found = self.adapter.generate(self.generators[module], part, **options)
-                captions.update(zip(rows.tolist(), found, strict=True))
-        routes = self._routes(batch, survey, chosen, thresholds)
+        routes, parts = self.dispatch(batch)
+        captions: dict[int, Any] = {}
+        for module, rows, part in parts:
+            with without_dropout(generator := self.generators[module]):
+                captions.update(zip(rows.tolist(), self.adapter.generate(generator, part, **options), strict=True))
         return [Generated(captions[row], route) for row, route in enumerate(routes)]
 
     @torch.no_grad()

@@ -44,7 +44,7 @@ def script(tmp_path_factory, manifests):
         # Without Java on the path, METEOR does not spend ten seconds starting.
         return record(DRIVER, folder / checkout, folder / "result.pt", *common, *flags, env=os.environ | {"PATH": ""})
 
-    run("unpatched", "--do_train", "--epochs=12", "--lr=0.005")
+    run("unpatched", "--do_train", "--epochs=12", "--lr=0.002")
     state = (folder / "out" / "pytorch_model.bin.11").rename(folder / "state.bin")
     return functools.cache(lambda checkout, *flags: run(checkout, f"--init_model={state}", *flags))
 

@@ -3,29 +3,32 @@
 import importlib
 import pkgutil
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import numpy as np
-from torch import nn
+from torch import Tensor, nn
 
 import mams_patches
-from mams_core import Adapter, Batch
+from mams_core import Adapter, Batch, Mams
 from mams_patches.runtime.errors import UserError
 from mams_patches.runtime.files import cache_dir
 from mams_patches.runtime.frame_cache import FrameCache, check_videos
 from mams_patches.runtime.hooks import is_installed
 from mams_patches.runtime.manifest import Clip
+from mams_patches.runtime.prefetch import prefetched
 from mams_patches.runtime.run import Run
 from mams_patches.runtime.settings import TrainSettings
-from mams_patches.runtime.video import read_frames
+from mams_patches.runtime.video import read_frames, write_video
 
 if TYPE_CHECKING:
     from mams_patches.runtime.training.run_trainer import RunTrainer
 
 SettingsT = TypeVar("SettingsT", bound=TrainSettings)
+BENCH_CAPTION = "a man in a red shirt slices an onion on a wooden board"
 
 
 class Captioner(ABC):
@@ -34,14 +37,42 @@ class Captioner(ABC):
     model: nn.Module
     """It has a submodule `mams` unless it is a baseline."""
     adapter: Adapter
+    fast = True
+    """Off, `encode` and `adapter.generate` run nothing but upstream's own attention and decoder."""
 
     @abstractmethod
-    def batches(self, clips: Sequence[Clip]) -> Iterator[Batch]:
-        """Read and encode `clips` in order, without their captions. Eval mode and autocast are the caller's job."""
+    def load(self, clips: Sequence[Clip], *, with_captions: bool = False) -> Iterable[Any]:
+        """Read `clips` in order, as upstream's loader gives them, in batches of `eval_batch_size` on the CPU.
+
+        It runs in a thread beside the model. `with_captions` gives training batches, for `loss`.
+        """
+
+    @abstractmethod
+    def encode(self, loaded: Any) -> Batch:
+        """Run the encoders on a batch from `load`. Eval mode, `no_grad` and autocast are the caller's job.
+
+        Apart from their first dimension, the `extras` of all batches have one shape, so that they can be regrouped.
+        """
+
+    @abstractmethod
+    def loss(self, loaded: Any) -> Tensor:
+        """What upstream's loop differentiates; upstream's own loss while the model has no `mams`. For benchmarks."""
 
     @abstractmethod
     def text(self, caption: Any) -> str:
         """One result of `adapter.generate` as a sentence."""
+
+    @abstractmethod
+    def fix_length(self, steps: int) -> None:
+        """Make every search, fast or not, take exactly `steps` steps. For benchmarks: it may change the weights."""
+
+    def batches(self, clips: Sequence[Clip]) -> Iterator[Batch]:
+        return map(self.encode, prefetched(self.load(clips)))
+
+    def generators(self) -> list[nn.Module]:
+        """The small modules, if any, and then the large one."""
+        mams = getattr(self.model, "mams", None)
+        return mams.generators if isinstance(mams, Mams) else [self.adapter.large]
 
 
 class Backbone(ABC, Generic[SettingsT]):
@@ -49,6 +80,9 @@ class Backbone(ABC, Generic[SettingsT]):
     frames_per_slot = 1
     packages: tuple[str, ...] = ()
     """The imports that the backbone's extra provides."""
+    bench_settings: Mapping[str, Any] = MappingProxyType({})
+    """Where `mams bench` departs from the paper-size recipe."""
+    bench_steps = 12
 
     @abstractmethod
     def recipe(self, size: str, method: str, dataset: str | None) -> dict[str, Any]:
@@ -68,6 +102,14 @@ class Backbone(ABC, Generic[SettingsT]):
 
     def export(self, run: Run, clips: Sequence[Clip]) -> None:
         """Write the training clips into `run.work` as upstream expects them, once, before the ranks start."""
+
+    def bench_clip(self, settings: SettingsT, stem: Path, random: np.random.Generator) -> Clip:
+        """Write a clip of noise that fills the model's input, in a file whose name starts with `stem`."""
+        side = self.frame_size(settings) or 224
+        write_video(
+            stem.with_suffix(".mkv"), random.integers(256, size=(settings.frames, side, side, 3), dtype=np.uint8), 8
+        )
+        return Clip(stem.name, "train", (BENCH_CAPTION,), video=stem.with_suffix(".mkv"))
 
     def settings(self, run: Run) -> SettingsT:
         return self.settings_type.parse(run.settings)

@@ -20,6 +20,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--mams-from-baseline", action="store_true", help="evaluate weights that were not trained with it"
     )
+    group.add_argument(
+        "--mams-decoder", choices=["fast", "upstream"], default="fast", help="both give the same captions"
+    )
     for name in (*_METHOD_FIELDS, *EngineSettings.model_fields):
         group.add_argument(_flag(name), type=parse_value, default=argparse.SUPPRESS, metavar="VALUE")
 

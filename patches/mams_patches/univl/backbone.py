@@ -4,13 +4,14 @@ import functools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 import torch
 
 from mams_patches.runtime import ranks
-from mams_patches.runtime.backbone import Backbone, Captioner
+from mams_patches.runtime.backbone import BENCH_CAPTION, Backbone, Captioner
 from mams_patches.runtime.errors import UserError
 from mams_patches.runtime.files import atomic_path
 from mams_patches.runtime.flags import flags_for
@@ -28,11 +29,13 @@ SCRIPT = "main_task_caption.py"
 _PRETRAINED = "https://github.com/microsoft/UniVL/releases/download/v0/univl.pretrained.bin"
 _INITIAL_WEIGHTS = "initial.bin"
 _THUMBNAIL = 224
+_S3D_WIDTH = 1024  # of the features that upstream publishes
 
 
 class UniVLBackbone(Backbone[UniVLSettings]):
     settings_type = UniVLSettings
     packages = ("pandas",)
+    bench_settings = MappingProxyType({"frames": 96})
 
     def recipe(self, size: str, method: str, dataset: str | None) -> dict[str, Any]:
         return recipe(size, method, dataset)
@@ -94,6 +97,11 @@ class UniVLBackbone(Backbone[UniVLSettings]):
         available = len(rows.all_rows(settings, clip))
         frames = read_frames(clip.video, available, size=_THUMBNAIL, start=clip.start, end=clip.end)
         return frames.pixels[rows.chosen_rows(settings, available)]
+
+    def bench_clip(self, settings: UniVLSettings, stem: Path, random: np.random.Generator) -> Clip:
+        np.save(stem.with_suffix(".npy"), random.normal(size=(settings.frames, _S3D_WIDTH)))
+        transcript = " ".join([BENCH_CAPTION] * settings.max_words)
+        return Clip(stem.name, "train", (BENCH_CAPTION,), features=stem.with_suffix(".npy"), transcript=transcript)
 
     def training_arguments(self, run: Run, epochs: int) -> list[str]:
         settings = self.settings(run)

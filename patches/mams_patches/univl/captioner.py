@@ -2,19 +2,23 @@
 
 import functools
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
 from mams_core import Batch
 from mams_patches.runtime.backbone import Captioner
+from mams_patches.runtime.captioning import mams_of
+from mams_patches.runtime.decoding import Rules, beam_search
 from mams_patches.runtime.hooks import Hooks
 from mams_patches.runtime.manifest import Clip
 from mams_patches.univl import export
-from mams_patches.univl.adapter import UniVLAdapter, as_batch
+from mams_patches.univl.adapter import Generator, UniVLAdapter, as_batch
+from mams_patches.univl.fast import CachedDecoder, use_fused_attention
 from mams_patches.univl.rows import model_rows
 from mams_patches.univl.search import upstream_search
 from mams_patches.univl.settings import UniVLSettings
@@ -29,47 +33,72 @@ class UniVLCaptioner(Captioner):
         args = model.task_config
         self.script, self.model, self.settings = script, model, settings
         self.tokenizer = script["BertTokenizer"].from_pretrained(args.bert_model, do_lower_case=args.do_lower_case)
-        self.adapter = UniVLAdapter(model, functools.partial(upstream_search, script, self.tokenizer))
+        self.adapter = UniVLAdapter(model, self._search)
+        self.rules = Rules(beams=5, max_steps=args.max_words, end=self.tokenizer.vocab["[SEP]"])
 
     def train_through_mams(self, hooks: Hooks) -> None:
         def forward(original: Callable[..., Any], *inputs: Tensor, **targets: Tensor) -> Any:
-            if not self.model.training:
+            if not self.model.training or (mams := mams_of(self.model)) is None:
                 return original(*inputs, **targets)
             captions = {
                 "caption": targets["input_caption_ids"],
                 "caption_mask": targets["decoder_mask"],
                 "labels": targets["output_caption_ids"],
             }
-            return self.model.mams(self._encode(*inputs, **captions)).total
+            return mams(self._encode(*inputs, **captions)).total
 
         hooks.wrap(self.model, "forward", forward)
 
-    def batches(self, clips: Sequence[Clip]) -> Iterator[Batch]:
+    def load(self, clips: Sequence[Clip], *, with_captions: bool = False) -> Iterable[Sequence[Tensor]]:
         assert self.settings is not None
         args = self.model.task_config
         with tempfile.TemporaryDirectory() as temporary:
             folder = Path(temporary)
-            export.export_clips(folder, clips, functools.partial(model_rows, self.settings), with_captions=False)
+            features_of = functools.partial(model_rows, self.settings)
+            export.export_clips(folder, clips, features_of, with_captions=with_captions)
             files = (folder / export.IDS, folder / export.TEXTS, folder / export.FEATURES)
             samples = self.script["Youcook_Caption_DataLoader"](
                 *files, self.tokenizer, max_words=args.max_words, max_frames=args.max_frames
             )
-        return self.encode_samples(samples, self.settings.eval_batch_size)
+        return DataLoader(samples, self.settings.eval_batch_size)
 
-    def encode_samples(self, samples: Any, batch_size: int) -> Iterator[Batch]:
-        """Encode one of upstream's data sets."""
-        device = next(self.model.parameters()).device
-        for loaded in DataLoader(samples, batch_size):
-            text_ids, text_mask, segments, video, video_mask = (part.to(device) for part in loaded[:5])
-            yield self._encode(text_ids, segments, text_mask, video, video_mask)
+    def encode(self, loaded: Sequence[Tensor]) -> Batch:
+        with Hooks() as hooks:
+            if self.fast:
+                use_fused_attention(hooks, self.model.bert, self.model.visual)
+            return self._encode(*self._inputs(loaded))
+
+    def loss(self, loaded: Sequence[Tensor]) -> Tensor:
+        inputs = self._inputs(loaded)
+        caption, mask, labels = (part.to(inputs[0].device) for part in loaded[-3:])
+        loss: Tensor = self.model(*inputs, input_caption_ids=caption, decoder_mask=mask, output_caption_ids=labels)
+        return loss
 
     def text(self, caption: list[int]) -> str:
         pieces = self.tokenizer.convert_ids_to_tokens(caption)
         end = next((place for place, piece in enumerate(pieces) if piece in ("[SEP]", "[PAD]")), None)
         return " ".join(pieces[:end]).replace(" ##", "").strip("#").strip()
 
-    def _encode(
-        self, ids: Tensor, segments: Tensor, text_mask: Tensor, video: Tensor, video_mask: Tensor, **captions: Tensor
-    ) -> Batch:
-        encoded_text, encoded_video = self.model.get_sequence_visual_output(ids, segments, text_mask, video, video_mask)
-        return as_batch(encoded_text, encoded_video, text_mask, video_mask, **captions)
+    @torch.no_grad()
+    def fix_length(self, steps: int) -> None:
+        self.rules.max_steps = steps
+        for generator in self.generators():
+            generator.get_parameter("decoder.classifier.cls.predictions.bias")[self.rules.end] = -1e4
+
+    def _search(self, generator: Generator, batch: Batch) -> list[list[int]]:
+        if not self.fast:
+            return upstream_search(self.script, self.tokenizer, self.rules, generator, batch)
+        with Hooks() as hooks:
+            use_fused_attention(hooks, generator.cross)
+            decoder = CachedDecoder(generator, batch)
+        prompts = batch.slots.new_full((len(batch), 1), self.tokenizer.vocab["[CLS]"])
+        return [ids[1:] for ids in beam_search(decoder, prompts, self.rules)]
+
+    def _inputs(self, loaded: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        """The loader's first five tensors, in the order that the model takes them."""
+        device = next(self.model.parameters()).device
+        return tuple(loaded[place].to(device) for place in (0, 2, 1, 3, 4))
+
+    def _encode(self, *inputs: Tensor, **captions: Tensor) -> Batch:
+        text, video = self.model.get_sequence_visual_output(*inputs)
+        return as_batch(text, video, text_mask=inputs[2], video_mask=inputs[4], **captions)

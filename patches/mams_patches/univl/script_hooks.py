@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import Subset
+from torch.utils.data import DataLoader, Subset
 
 from mams_core import without_dropout
 from mams_patches.runtime import flags
@@ -71,6 +71,7 @@ class ScriptHooks:
             account_for(model, state, source, may_lack=may_lack, may_add=("mams.*", *_PRETRAINING_HEADS))
         settings = self.trainer.settings if isinstance(self.trainer.settings, UniVLSettings) else None
         self.captioner = UniVLCaptioner(self.script, model, settings)
+        self.captioner.fast = args.mams_decoder == "fast"
         mams = attach_mams(model, self.captioner.adapter, self.config, args.seed)
         if state is not None:
             restore_mams(mams, state, source, from_baseline=args.do_train or args.mams_from_baseline)
@@ -122,11 +123,14 @@ class ScriptHooks:
 
     def beam_decode_step(self, original: Original, decoder: Any, beams: list[Any], *rest: Any) -> Any:
         """Routes each clip once, at the first step, and finishes all the searches there."""
-        if (mams := mams_of(self.captioner.model)) is None:
+        mams, adapter = mams_of(self.captioner.model), self.captioner.adapter
+        if mams is None and not self.captioner.fast:
             return original(decoder, beams, *rest)
         _, _, beam_count, _, repeated = rest
         text, video, _, text_mask, video_mask = (part[::beam_count] for part in repeated)
-        beams[:] = [_FinishedBeam(each.caption) for each in mams.generate(as_batch(text, video, text_mask, video_mask))]
+        batch = as_batch(text, video, text_mask, video_mask)
+        captions = [each.caption for each in mams.generate(batch)] if mams else adapter.generate(adapter.large, batch)
+        beams[:] = map(_FinishedBeam, captions)
         return []
 
     def _calibrate(self) -> None:
@@ -137,4 +141,4 @@ class ScriptHooks:
             if self.training_samples is None:
                 self.script["DATALOADER_DICT"][self.args.datatype]["train"](self.args, self.captioner.tokenizer)
             sample = Subset(self.training_samples, calibration_sample(len(self.training_samples), CALIBRATION_CLIPS))
-            mams.calibrate(self.captioner.encode_samples(sample, self.args.batch_size_val))
+            mams.calibrate(map(self.captioner.encode, DataLoader(sample, self.args.batch_size_val)))

@@ -7,26 +7,27 @@ import torch
 from torch import Tensor
 
 from mams_core import Batch
+from mams_patches.runtime.decoding import Rules
 from mams_patches.univl.adapter import Generator, generator_inputs
 
-BEAMS = 5
 
-
-def upstream_search(script: dict[str, Any], tokenizer: Any, generator: Generator, batch: Batch) -> list[list[int]]:
+def upstream_search(
+    script: dict[str, Any], tokenizer: Any, rules: Rules, generator: Generator, batch: Batch
+) -> list[list[int]]:
     """The best token ids of each video, from the script's own `Beam` and `beam_decode_step`."""
 
     def logits(text: Tensor, video: Tensor, text_ids: None, *masks_and_caption: Tensor, **flags: bool) -> Any:
         return generator(text, video, *masks_and_caption)
 
     decode_step = inspect.unwrap(script["beam_decode_step"])
-    device, max_words = batch.tokens.device, batch.extras["text"].shape[1]
-    beams = [script["Beam"](BEAMS, device=device, tokenizer=tokenizer) for _ in range(len(batch))]
+    device = batch.tokens.device
+    beams = [script["Beam"](rules.beams, device=device, tokenizer=tokenizer) for _ in range(len(batch))]
     unfinished = list(range(len(batch)))
-    for length in range(1, max_words + 1):
-        rows = torch.tensor(unfinished, device=device).repeat_interleave(BEAMS)
+    for length in range(1, rules.max_steps + 1):
+        rows = torch.tensor(unfinished, device=device).repeat_interleave(rules.beams)
         text, video, *masks = generator_inputs(batch.take(rows))
         places = {clip: place for place, clip in enumerate(unfinished)}
-        unfinished = decode_step(logits, beams, length, places, BEAMS, device, (text, video, None, *masks))
+        unfinished = decode_step(logits, beams, length, places, rules.beams, device, (text, video, None, *masks))
         if not unfinished:
             break
     return [best for (best,) in script["collect_hypothesis_and_scores"](beams, 1)[0]]

@@ -23,7 +23,7 @@ class UniVLSettings(TrainSettings):
     dropout: float = Field(default=0.1, ge=0, lt=1)
     bert_rate_factor: PositiveFloat = 1.0
     vocabulary: str
-    vocabulary_words: PositiveInt = 3000
+    vocabulary_words: PositiveInt = 2000
     feature_width: PositiveInt | None = None
     feature_model: str | None = None
 
@@ -50,7 +50,7 @@ _TINY: dict[str, Any] = {
     "micro_batch": 64,
     "eval_batch_size": 64,
     "learning_rate": 1e-3,
-    "epochs": 7,
+    "epochs": 4,
 }
 
 # The YouCook2 command of upstream's README, which runs on four GPUs.

@@ -16,6 +16,7 @@ RunArgument = Annotated[Path, typer.Argument(metavar="RUN", help="A folder made 
 CheckoutOption = Annotated[Path | None, typer.Option(help="The upstream checkout; an unpatched one is copied.")]
 ModuleOption = Annotated[str | None, typer.Option(help="Send every video to this module: small or large.")]
 ShareOption = Annotated[float | None, typer.Option(min=0, max=1, help="Send about this share to the small module.")]
+DecoderOption = Annotated[Literal["fast", "upstream"], typer.Option(help="Both give the same captions.")]
 SkipBadFlag = Annotated[bool, typer.Option("--skip-bad", help="Leave out and count unreadable videos.")]
 SetOption = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any configuration field.")]
 SplitOption = Annotated[Literal["train", "val", "test"], typer.Option()]
@@ -75,6 +76,7 @@ def evaluate(
     module: ModuleOption = None,
     small_share: ShareOption = None,
     nproc: Annotated[int, typer.Option(min=1, help="Ranks to share the videos between.")] = 1,
+    decoder: DecoderOption = "fast",
     skip_bad: SkipBadFlag = False,
     checkout: CheckoutOption = None,
     as_json: JsonFlag = False,
@@ -92,8 +94,7 @@ def evaluate(
             routing=routing_from(module, small_share),
             metrics=names,
             tokenizer=tokenizer,
-            checkout=checkout,
-            nproc=nproc,
+            inference=evaluation.Inference(checkout, nproc, decoder),
             skip_bad=skip_bad,
         )
     values = {name: "-" if result[name] is None else f"{result[name]:.2f}" for name in (*names, "small_share")}
@@ -106,6 +107,7 @@ def caption(
     videos: Annotated[list[Path], typer.Argument(metavar="VIDEO...", help="Videos, folders or .npy features.")],
     module: ModuleOption = None,
     small_share: ShareOption = None,
+    decoder: DecoderOption = "fast",
     skip_bad: SkipBadFlag = False,
     checkout: CheckoutOption = None,
     as_json: JsonFlag = False,
@@ -117,6 +119,7 @@ def caption(
 
         opened = open_run(run)
         clips = evaluation.file_clips(opened, videos, skip_bad)
-        (rows,) = evaluation.predict_clips(opened, clips, [routing_from(module, small_share)], checkout)
+        inference = evaluation.Inference(checkout, decoder=decoder)
+        (rows,) = evaluation.predict_clips(opened, clips, [routing_from(module, small_share)], inference)
     lines = (f"{row['id']}: {row['caption']}  [{row['module']} module, frames {row['frames']}]" for row in rows)
     emit({"captions": rows}, "\n".join(lines), as_json)

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,27 +25,37 @@ Routing = Mapping[str, Any]
 """Changes to the routing at inference: `module` or `inference_share`."""
 
 
+@dataclass(frozen=True)
+class Inference:
+    """How to run a trained model. None of it changes a caption."""
+
+    checkout: Path | None = None
+    nproc: int = 1
+    decoder: str = "fast"
+
+
 def predict_clips(
-    run: Run, clips: Sequence[Clip], routings: Sequence[Routing], checkout: Path | None = None, nproc: int = 1
+    run: Run, clips: Sequence[Clip], routings: Sequence[Routing], inference: Inference
 ) -> list[list[Prediction]]:
     """The predictions of the run's chosen checkpoint, under each of `routings`."""
     for routing in filter(None, routings):
         if run.mams is None:
             raise UserError(f"{run.folder} is a baseline and has one module; leave out --module and --small-share")
         run.mams.updated(**_replacing(routing))
-    check_rank_count(nproc)
+    check_rank_count(inference.nproc)
     checkpoint = chosen_checkpoint(run)
     if not is_finished(run):
         log.warning("warning: %s has not finished training; using step %d", run.folder, checkpoint.step)
-    patched = checkout_for(run.backbone, checkout)
-    return run_on_ranks(nproc, _predict_rank, run, checkpoint.weights, clips, routings, patched)
+    inference = replace(inference, checkout=checkout_for(run.backbone, inference.checkout))
+    return run_on_ranks(inference.nproc, _predict_rank, run, checkpoint.weights, clips, routings, inference)
 
 
 def _predict_rank(
-    run: Run, weights: Path, clips: Sequence[Clip], routings: Sequence[Routing], checkout: Path | None
+    run: Run, weights: Path, clips: Sequence[Clip], routings: Sequence[Routing], inference: Inference
 ) -> list[list[Prediction]]:
-    with load_backbone(run.backbone).open(run, checkout) as captioner:
+    with load_backbone(run.backbone).open(run, inference.checkout) as captioner:
         load_exactly(captioner.model, weights)
+        captioner.fast = inference.decoder == "fast"
         results = []
         for routing in routings:
             if (mams := mams_of(captioner.model)) is not None and run.mams is not None:
@@ -89,8 +100,7 @@ def evaluate(
     routing: Routing | None = None,
     metrics: Sequence[str] = METRICS,
     tokenizer: Any = "ptb",
-    checkout: Path | None = None,
-    nproc: int = 1,
+    inference: Inference | None = None,
     skip_bad: bool = False,
 ) -> dict[str, Any]:
     """Caption and score a split, and keep both in the run folder."""
@@ -98,7 +108,7 @@ def evaluate(
         raise UserError(f"unknown metric {unknown[0]!r}; choose from {', '.join(METRICS)}")
     routing = routing or {}
     clips, skipped = split_clips(run, split, manifest, skip_bad)
-    (predictions,) = predict_clips(run, clips, [routing], checkout, nproc)
+    (predictions,) = predict_clips(run, clips, [routing], inference or Inference())
     # Other data or another routing gets its own files, so that it cannot replace the run's own result.
     other_data = [] if manifest is None or _is_own_manifest(run, manifest) else [data.digest(clips)[:8]]
     name = "-".join([split, *other_data, *(f"{key}={value}" for key, value in routing.items())])
