@@ -80,6 +80,8 @@ class Backbone(ABC, Generic[SettingsT]):
     frames_per_slot = 1
     packages: tuple[str, ...] = ()
     """The imports that the backbone's extra provides."""
+    weights_set_the_size = False
+    """Whether `--weights` brings its own architecture, and so wants the fine-tuning recipe even without a GPU."""
     bench_settings: Mapping[str, Any] = MappingProxyType({})
     """Where `mams bench` departs from the paper-size recipe."""
     bench_steps = 12

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from mams_patches.runtime.errors import UserError
+
 
 @contextmanager
 def atomic_path(target: Path) -> Iterator[Path]:
@@ -33,6 +35,20 @@ def write_json(target: Path, value: Any) -> None:
 
 def write_json_lines(target: Path, rows: Iterable[Mapping[str, Any]]) -> None:
     write_text(target, "".join(json.dumps(row) + "\n" for row in rows))
+
+
+def read_record(path: Path, newest_format: int) -> dict[str, Any]:
+    """One of our JSON files, each of which states its `format`."""
+    try:
+        record = json.loads(path.read_bytes())
+        is_newer = record["format"] > newest_format
+    except FileNotFoundError:
+        raise UserError(f"{path} is missing") from None
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{path} is damaged: {type(error).__name__}: {error}") from None
+    if is_newer:
+        raise UserError(f"{path} has format {record['format']}, from a newer release; upgrade mams")
+    return dict(record)
 
 
 def cache_dir() -> Path:

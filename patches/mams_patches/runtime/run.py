@@ -1,6 +1,5 @@
 """The run folder. docs/formats.md describes it."""
 
-import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, fields
@@ -11,7 +10,7 @@ import filelock
 
 from mams_core import MamsConfig
 from mams_patches.runtime.errors import UserError
-from mams_patches.runtime.files import write_json
+from mams_patches.runtime.files import read_record, write_json
 
 FORMAT = 1
 RECORD = "run.json"
@@ -87,17 +86,3 @@ def open_run(folder: Path) -> Run:
         raise UserError(f"{folder / RECORD} is damaged: it has no {error}") from None
     values["mams"] = None if record["mams"] is None else MamsConfig().updated(**record["mams"])
     return Run(folder=folder.resolve(), **values)
-
-
-def read_record(path: Path, newest_format: int) -> dict[str, Any]:
-    """One of our JSON files, each of which states its `format`."""
-    try:
-        record = json.loads(path.read_bytes())
-        is_newer = record["format"] > newest_format
-    except FileNotFoundError:
-        raise UserError(f"{path} is missing") from None
-    except (ValueError, KeyError, TypeError) as error:
-        raise UserError(f"{path} is damaged: {type(error).__name__}: {error}") from None
-    if is_newer:
-        raise UserError(f"{path} has format {record['format']}, from a newer release; upgrade mams")
-    return dict(record)

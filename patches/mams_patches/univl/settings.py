@@ -50,7 +50,7 @@ _TINY: dict[str, Any] = {
     "micro_batch": 64,
     "eval_batch_size": 64,
     "learning_rate": 1e-3,
-    "epochs": 4,
+    "epochs": 7,
 }
 
 # The YouCook2 command of upstream's README, which runs on four GPUs.

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from mams_core import METHODS, MamsConfig
-from mams_patches.runtime.backbone import load_backbone
+from mams_patches.runtime.backbone import Backbone, load_backbone
 from mams_patches.runtime.engines import check_engine
 from mams_patches.runtime.errors import UserError
 from mams_patches.runtime.run import Run, is_run, open_run
@@ -56,8 +56,8 @@ def make_plan(request: Request) -> Plan:
         raise UserError(f"unknown method {method!r}; choose from baseline, {', '.join(METHODS)}")
     if parent and parent.backbone != name:
         raise UserError(f"--weights {request.weights} is a {parent.backbone} run, not a {name} one")
-    size = request.size or (parent.size if parent else _default_size())
     backbone = load_backbone(name)
+    size = request.size or (parent.size if parent else _default_size(backbone, request.weights))
 
     dataset = request.settings.get("dataset")
     values = backbone.recipe(size, method, dataset)
@@ -99,8 +99,8 @@ def check_same_run(request: Request, run: Run) -> None:
             raise UserError(f"{run.folder} has {key}={recorded[key]}, not {value}; a changed run needs a new --out")
 
 
-def _default_size() -> str:
-    if torch.cuda.is_available():
+def _default_size(backbone: Backbone[Any], weights: str | None) -> str:
+    if torch.cuda.is_available() or (weights is not None and backbone.weights_set_the_size):
         return "paper"
     log.info("no GPU, so the size is tiny")
     return "tiny"

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from mams_patches.runtime import ranks
 from mams_patches.runtime.errors import UserError
-from mams_patches.runtime.files import write_json
-from mams_patches.runtime.run import Run, read_record
+from mams_patches.runtime.files import read_record, write_json
+from mams_patches.runtime.run import Run
 
 FORMAT = 1
 WEIGHTS = "model.safetensors"

@@ -49,7 +49,7 @@ class Monitor:
         pending, self.pending = self.pending, {}
         return pending
 
-    def show_update(self, update: int, tallies: Sequence[Tally], rate: float) -> float:
+    def show_update(self, update: int, tallies: Sequence[Tally]) -> float:
         """Show the `tallies` of all ranks. Returns their mean loss."""
         total: Tally = {}
         for tally in tallies:
@@ -64,7 +64,7 @@ class Monitor:
         if "videos" in total:
             means["small_share"] = total["small"] / total["videos"]
             shown["small"] = f"{self.epoch['small'] / self.epoch['videos']:.0%}"
-        for name, value in {**means, "learning_rate": rate}.items():
+        for name, value in means.items():
             self.show_value(f"train/{name}", value, update)
         self.bar.set_postfix(shown, refresh=False)
         self.bar.update()

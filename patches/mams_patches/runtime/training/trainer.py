@@ -92,7 +92,7 @@ class Trainer:
         self._stepped = False
         self.update += 1
         tallies, requests = zip(*ranks.gather((self.monitor.take_pending(), self._stop_request())), strict=True)
-        loss = self.monitor.show_update(self.update, tallies, self._rate)
+        loss = self.monitor.show_update(self.update, tallies)
         if not math.isfinite(loss) and self.settings.precision != "fp16":
             raise TrainingError(f"the loss became {loss} at step {self.update}; try a lower learning_rate")
         self._after_update(max(requests))
@@ -109,7 +109,6 @@ class Trainer:
 
     def _note_step(self) -> None:
         self._stepped = True
-        self._rate = max(group["lr"] for group in self.engine.optimizer.param_groups)
 
     def _count_routing(self, mams: nn.Module, inputs: Any, losses: Any) -> None:
         if mams.training:

@@ -1,0 +1,93 @@
+"""GIT's generator, its text decoder, for MAMS. A slot is one frame's patches and class token."""
+
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import GitForCausalLM
+
+from mams_core import Adapter, Batch, CaptionLoss, Probe, attention_rows, copy_with_ties
+from mams_patches.runtime.hooks import Hooks
+
+IGNORED = -100
+
+
+class Generator(nn.Module):
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.embeddings: Any = model.git.embeddings
+        self.encoder: Any = model.git.encoder
+        self.output: Any = model.output
+
+
+def encode_video(model: Any, pixels: Tensor, **extras: Tensor) -> Batch:
+    """`pixels` is [B, T, 3, H, W]. All frames go through the image encoder at once."""
+    frames = model.git.image_encoder(pixels.flatten(0, 1)).last_hidden_state.unflatten(0, pixels.shape[:2])
+    times = torch.cat(list(model.git.img_temporal_embedding)[: pixels.shape[1]])
+    return Batch.of(model.git.visual_projection(frames + times), **extras)
+
+
+class GitAdapter(Adapter):
+    large: Generator
+
+    def __init__(self, model: Any) -> None:
+        self.model, self.large = model, Generator(model)
+        self.slots = model.config.num_image_with_embedding
+        self.width = model.config.hidden_size
+
+    def copy_generator(self, layers: int | None) -> Generator:
+        small = copy_with_ties(self.large, self.model)
+        if layers is not None:
+            del small.encoder.layer[layers:]
+        return small
+
+    def probe(self, batch: Batch) -> Probe:
+        """The start token's row of the first layer: it sees the video and itself."""
+        start = self.large.embeddings(batch.slots.new_full((len(batch), 1), self.model.config.bos_token_id))
+        inputs = torch.cat([batch.tokens.flatten(1, 2), start.to(batch.tokens.dtype)], dim=1)
+        layer = self.large.encoder.layer[0].attention.self
+        rows = attention_rows(layer.query(start), inputs, layer.key, layer.num_attention_heads)
+        return Probe(rows[:, 0, :-1].unflatten(1, batch.tokens.shape[1:3]), batch.tokens)
+
+    def loss(self, generator: nn.Module, batch: Batch) -> CaptionLoss:
+        assert isinstance(generator, Generator)
+        video, ids = batch.tokens.flatten(1, 2), batch.extras["input_ids"]
+        states = torch.cat([video, generator.embeddings(ids)], dim=1)
+        # Everything sees the whole video, and a word sees the words up to itself.
+        places = torch.arange(states.shape[1], device=states.device)
+        visible = (places < video.shape[1]) | (places <= places[:, None])
+        present = nn.functional.pad(batch.extras["attention_mask"].bool(), (video.shape[1], 0), value=True)
+        mask = torch.where(visible & present[:, None, None], 0.0, torch.finfo(states.dtype).min).to(states.dtype)
+        states = generator.encoder(states, attention_mask=mask).last_hidden_state
+
+        logits, labels = generator.output(states[:, video.shape[1] :]), batch.extras["labels"][:, 1:]
+        losses = nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1).float(), labels.flatten(), reduction="none")
+        last = states[:, : video.shape[1]].unflatten(1, batch.tokens.shape[1:3])
+        return CaptionLoss(
+            losses.view_as(labels).sum(1), (labels != IGNORED).sum(1), batch.tokens, last, logits.unbind()
+        )
+
+    def generate(self, generator: nn.Module, batch: Batch, **options: Any) -> Sequence[Tensor]:
+        """transformers' own `generate`, with all its options, on a model that is lent `generator` for the while.
+
+        Each video's result is [sequences, length]. The encoded video goes in as `pixel_values`, which beams repeat.
+        """
+        assert isinstance(generator, Generator)
+        model = self.model
+        with Hooks() as hooks:
+            for owner, part in ((model.git, "embeddings"), (model.git, "encoder"), (model, "output")):
+                hooks.replace(owner, part, getattr(generator, part))
+            hooks.replace(model.git.image_encoder, "forward", _already_encoded)
+            hooks.replace(model.git.visual_projection, "forward", lambda tokens: tokens)
+            hooks.replace(
+                generator.encoder.layer[0].attention.self, "image_patch_tokens", batch.tokens[0, ..., 0].numel()
+            )
+            hooks.replace(model.config, "num_hidden_layers", len(generator.encoder.layer))
+            ids = GitForCausalLM.generate(model, pixel_values=batch.tokens, **batch.extras, **options)
+        return ids.unflatten(0, (len(batch), -1)).unbind()
+
+
+def _already_encoded(tokens: Tensor, **options: Any) -> SimpleNamespace:
+    return SimpleNamespace(last_hidden_state=tokens.flatten(1, 2))

@@ -1,0 +1,92 @@
+"""GIT for the `mams` commands. It needs no checkout, so the training loop is ours."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import get_cosine_schedule_with_warmup
+
+from mams_patches.git import building
+from mams_patches.git.captioner import GitCaptioner
+from mams_patches.git.settings import PRETRAINED, GitSettings, recipe
+from mams_patches.runtime import ranks
+from mams_patches.runtime.backbone import Backbone, Captioner
+from mams_patches.runtime.captioning import attach_mams, mams_of
+from mams_patches.runtime.hooks import Hooks
+from mams_patches.runtime.manifest import Clip
+from mams_patches.runtime.run import Run
+from mams_patches.runtime.training.run_trainer import RunTrainer
+from mams_patches.runtime.weights import account_for, restore_mams
+
+_CLIP = 1.0
+
+
+class GitBackbone(Backbone[GitSettings]):
+    settings_type = GitSettings
+    weights_set_the_size = True
+
+    def recipe(self, size: str, method: str, dataset: str | None) -> dict[str, Any]:
+        return recipe(size)
+
+    def frame_size(self, settings: GitSettings) -> int:
+        return settings.image_size
+
+    def write_assets(
+        self, settings: GitSettings, clips: Sequence[Clip], weights: str | None, folder: Path
+    ) -> GitSettings:
+        return building.write_assets(settings, clips, _source(settings, weights), folder)
+
+    def train(self, run: Run, clips: Sequence[Clip], checkout: Path | None, trainer: RunTrainer) -> None:
+        settings = self.settings(run)
+        captioner = self._build(run)
+        model = captioner.model.train()
+        if (source := _source(settings, run.weights)) is not None:
+            state = building.initial_weights(source, settings.frames)
+            account_for(model, state, source, may_lack=["mams.*"], may_add=["mams.*"])
+            model.load_state_dict({name: state[name] for name in state if not name.startswith("mams.")}, strict=False)
+            restore_mams(mams_of(model), state, source, from_baseline=True)
+
+        groups = [
+            {"params": [each for each in model.parameters() if each.ndim == 2], "weight_decay": settings.weight_decay},
+            {"params": [each for each in model.parameters() if each.ndim != 2], "weight_decay": 0.0},
+        ]
+        adam = torch.optim.AdamW(groups, settings.learning_rate, betas=(0.9, 0.98), fused=True)
+        schedule = get_cosine_schedule_with_warmup(adam, settings.warmup * trainer.total_updates, trainer.total_updates)
+        batches = trainer.watch(captioner.load(clips, with_captions=True))
+        with Hooks() as hooks:
+            hooks.wrap(model, "forward", functools.partial(_loss_of_loaded, captioner))
+            engaged, optimizer = trainer.engage(captioner, adam, _CLIP, [schedule])
+            for _ in range(trainer.epochs):
+                for batch in batches:
+                    (engaged(loaded=batch) / trainer.accumulation).backward()
+                    if trainer.engine.closes_update:
+                        optimizer.step()
+                        schedule.step()
+
+    @contextmanager
+    def open(self, run: Run, checkout: Path | None) -> Iterator[Captioner]:
+        yield self._build(run)
+
+    def _build(self, run: Run) -> GitCaptioner:
+        settings = self.settings(run)
+        torch.manual_seed(run.seed)
+        model = building.build_model(settings, run.assets).to(ranks.device())
+        read = functools.partial(self.read, settings)
+        captioner = GitCaptioner(model, run.assets / building.VOCABULARY, settings, read)
+        attach_mams(model, captioner.adapter, run.mams, run.seed)
+        return captioner
+
+
+def _source(settings: GitSettings, weights: str | None) -> str | None:
+    return weights or (None if settings.from_scratch else PRETRAINED)
+
+
+def _loss_of_loaded(captioner: GitCaptioner, original: Any, *args: Any, loaded: Any = None, **kwargs: Any) -> Any:
+    """Engines see only what passes through the model's `forward`, which `generate` uses too."""
+    return original(*args, **kwargs) if loaded is None else captioner.loss(loaded)
+
+
+BACKBONE = GitBackbone()

@@ -1,0 +1,100 @@
+"""A GIT model with its tokenizer, and the batches that it reads."""
+
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from tokenizers import BertWordPieceTokenizer
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from mams_core import Batch
+from mams_patches.git.adapter import IGNORED, GitAdapter, encode_video
+from mams_patches.git.settings import GitSettings
+from mams_patches.runtime.backbone import Captioner
+from mams_patches.runtime.captioning import mams_of
+from mams_patches.runtime.manifest import Clip
+
+Loaded = dict[str, Tensor]
+_BYTES_KEPT_IN_MEMORY = 2**29
+
+
+class _Samples(Dataset[tuple[np.ndarray, list[int]]]):
+    def __init__(self, samples: Sequence[tuple[Clip, list[int]]], read: Callable[[Clip], np.ndarray]) -> None:
+        self.samples, self.read = samples, read
+        self.kept: dict[str, np.ndarray] = {}
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def __getitem__(self, index: int) -> tuple[np.ndarray, list[int]]:
+        clip, ids = self.samples[index]
+        if (pixels := self.kept.get(clip.id)) is None:
+            pixels = self.read(clip)
+            if len(self.kept) * pixels.nbytes < _BYTES_KEPT_IN_MEMORY:
+                self.kept[clip.id] = pixels
+        return pixels, ids
+
+
+class _Searching(GitAdapter):
+    """Generates with the run's options."""
+
+    options: dict[str, Any]
+
+    def generate(self, generator: torch.nn.Module, batch: Batch, **options: Any) -> Sequence[Tensor]:
+        return super().generate(generator, batch, **self.options, **options)
+
+
+class GitCaptioner(Captioner):
+    """transformers already caches keys and values, so there is one decoder whatever `fast` says."""
+
+    model: Any
+    adapter: _Searching
+
+    def __init__(self, model: Any, vocabulary: Path, settings: GitSettings, read: Callable[[Clip], np.ndarray]) -> None:
+        self.model, self.settings, self.read = model, settings, read
+        self.tokenizer = BertWordPieceTokenizer(str(vocabulary), lowercase=True)
+        self.tokenizer.enable_truncation(settings.max_words + 2)
+        self.adapter = _Searching(model)
+        self.adapter.options = {"max_new_tokens": settings.max_words + 1, "num_beams": settings.beams}
+
+    def load(self, clips: Sequence[Clip], *, with_captions: bool = False) -> DataLoader[Any]:
+        texts = ((clip, text) for clip in clips for text in (clip.captions if with_captions else [""]))
+        samples = _Samples([(clip, self.tokenizer.encode(text).ids) for clip, text in texts], self.read)
+        return DataLoader(samples, self.settings.eval_batch_size, collate_fn=_collate)
+
+    def encode(self, loaded: Loaded) -> Batch:
+        return encode_video(self.model, self._pixels(loaded))
+
+    def loss(self, loaded: Loaded) -> Tensor:
+        ids, mask = (loaded[name].to(self.model.device) for name in ("input_ids", "attention_mask"))
+        labels = ids.masked_fill(mask == 0, IGNORED)
+        batch = encode_video(self.model, self._pixels(loaded), input_ids=ids, attention_mask=mask, labels=labels)
+        if (mams := mams_of(self.model)) is not None:
+            total: Tensor = mams(batch).total
+            return total
+        result = self.adapter.loss(self.adapter.large, batch)
+        return result.sums.sum() / result.counts.sum()
+
+    def text(self, caption: Tensor) -> str:
+        return str(self.tokenizer.decode(caption[0].tolist(), skip_special_tokens=True))
+
+    def fix_length(self, steps: int) -> None:
+        self.adapter.options |= {"max_new_tokens": steps, "min_new_tokens": steps}
+
+    def _pixels(self, loaded: Loaded) -> Tensor:
+        pixels = loaded["pixels"].to(self.model.device) / 255
+        mean, std = pixels.new_tensor(self.settings.pixel_mean), pixels.new_tensor(self.settings.pixel_std)
+        return ((pixels - mean) / std).movedim(-1, 2)
+
+
+def _collate(samples: Iterable[tuple[np.ndarray, list[int]]]) -> Loaded:
+    pixels, ids = zip(*samples, strict=True)
+    longest = max(map(len, ids))
+    return {
+        "pixels": torch.from_numpy(np.stack(pixels)),
+        "input_ids": torch.tensor([each + [0] * (longest - len(each)) for each in ids]),
+        "attention_mask": (torch.arange(longest) < torch.tensor([len(each) for each in ids])[:, None]).long(),
+    }
