@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from mams_patches.runtime.errors import UserError
-from mams_patches.runtime.video import BadVideo, Video, container, find_videos, read_frames, write_video
+from mams_patches.runtime.video import BadVideo, Video, find_videos, read_frames, write_video
 
 STEP = 6  # grey levels a frame
 REORDERED = {"qp": "1", "x264-params": "bframes=3:b-adapt=0:keyint=8:scenecut=0"}
@@ -271,11 +271,10 @@ def test_what_is_not_a_video(tmp_path, name, content, reason):
     assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)  # as it crosses from a worker
 
 
-def test_frame_size_limit(tmp_path, monkeypatch):
-    path = encode(tmp_path / "a.mp4", numbered(2, 128, 128))
-    monkeypatch.setattr(container, "MAX_FRAME_PIXELS", 100 * 100)
-    with pytest.raises(BadVideo, match="above the limit"):
-        read_frames(path, 1)
+def test_frame_size_limit(tmp_path):
+    (tmp_path / "a.y4m").write_bytes(b"YUV4MPEG2 W8200 H8200 F1:1 Cmono\nFRAME\n" + bytes(100))
+    with pytest.raises(BadVideo, match="8200 x 8200, above the limit"):
+        read_frames(tmp_path / "a.y4m", 1)
 
 
 def test_awkward_file_name(tmp_path, monkeypatch):

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import threading
 import zipfile
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -30,9 +31,13 @@ class FrameCache:
     def fill(self, clips: Iterable[Clip], workers: int, skip_bad: bool) -> list[Clip]:
         """Decode the clips that are not cached yet. Returns the bad ones, or raises BadVideo unless `skip_bad`."""
 
+        locks: dict[Path, threading.Lock] = {}  # clips may share a video, and so an entry
+
         def store_if_missing(clip: Clip) -> None:
-            if not (entry := self._entry(clip)).exists():
-                self._decode_and_store(clip, entry)
+            entry = self._entry(clip)
+            with locks.setdefault(entry, threading.Lock()):
+                if not entry.exists():
+                    self._decode_and_store(clip, entry)
 
         return for_each_video(store_if_missing, clips, workers, skip_bad, "Decoding")
 
@@ -54,10 +59,9 @@ class FrameCache:
             with atomic_path(entry) as partial, partial.open("wb") as file:
                 np.savez(file, pixels=frames.pixels, times=frames.times)
         except OSError as error:
-            if not entry.exists():  # else another thread stored the same frames first
-                raise UserError(
-                    f"cannot write to the frame cache {self.folder}: {error.strerror}. Make room or use another folder."
-                ) from None
+            raise UserError(
+                f"cannot write to the frame cache {self.folder}: {error.strerror}. Make room or use another folder."
+            ) from None
         return frames
 
 

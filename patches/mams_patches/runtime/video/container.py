@@ -13,6 +13,7 @@ from mams_patches.runtime.limits import MAX_FRAME_PIXELS
 
 # FFmpeg draws text files as video, and follows playlists to other files.
 _NOT_VIDEO_FORMATS = {"tty", "bin", "xbin", "idf", "adf", "concat", "hls", "dash"}
+_LOCAL = {"protocol_whitelist": "file"}
 
 
 class BadVideo(UserError):
@@ -34,7 +35,7 @@ def open_video(path: Path) -> Iterator[tuple[InputContainer, av.VideoStream]]:
             raise BadVideo(path, "is empty")
         limit = {"max_pixels": str(MAX_FRAME_PIXELS)}
         # An absolute name cannot be taken for a URL.
-        name, options = str(path.absolute()), {"protocol_whitelist": "file", **limit}
+        name, options = str(path.absolute()), _LOCAL | limit
         with av.open(name, options=options, metadata_errors="ignore") as container:
             stream = _picture_stream(container, path)
             stream.codec_context.options = limit
@@ -61,5 +62,13 @@ def _picture_stream(container: InputContainer, path: Path) -> av.VideoStream:
     stream = moving[0]
     if stream.codec_context is None:
         raise BadVideo(path, "uses a codec that FFmpeg cannot decode", "Convert it to H.264.")
-    check_frame_size(path, stream.codec_context.width, stream.codec_context.height)
+    width, height = stream.codec_context.width, stream.codec_context.height
+    check_frame_size(path, *((width, height) if width else _declared_size(container, stream)))
     return stream
+
+
+def _declared_size(container: InputContainer, stream: av.VideoStream) -> tuple[int, int]:
+    """A decoder wipes a size above `max_pixels`, so the header is read again with no decoder allowed."""
+    with av.open(container.name, options={**_LOCAL, "codec_whitelist": "none"}, metadata_errors="ignore") as header:
+        context = next((other.codec_context for other in header.streams.video if other.index == stream.index), None)
+        return (context.width, context.height) if context else (0, 0)

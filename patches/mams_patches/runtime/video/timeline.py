@@ -96,7 +96,7 @@ def scan(path: Path) -> Timeline:
     shown = np.frombuffer(stamps, dtype=np.int64)
     reordered = bool((shown[1:] < shown[:-1]).any())
     backwards = first_reset > 0 or bool((shown[_MAX_REORDER:] < shown[:-_MAX_REORDER]).any())
-    steps = np.diff(np.unique(shown[: min(_STEP_SAMPLE, first_reset or _STEP_SAMPLE)]))
+    steps: np.ndarray = np.diff(np.unique(shown[: min(_STEP_SAMPLE, first_reset or _STEP_SAMPLE)]))
     shown.sort()
     step = float(np.median(steps)) if len(steps) else nominal_step / tick
     keys = np.frombuffer(keyframes, dtype=np.int64).reshape(-1, 2)
