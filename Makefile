@@ -2,9 +2,12 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install test lint
+.PHONY: install demo test lint
 
 install: $(VENV)/.dev
+
+demo: $(VENV)/.base
+	$(BIN)/mams demo
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest
@@ -17,6 +20,10 @@ lint: $(VENV)/.dev
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.dev: pyproject.toml setup.py | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[univl,deepspeed,fairscale,dev]'
+$(VENV)/.base: pyproject.toml setup.py | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable .
 	touch $@
+
+$(VENV)/.dev: pyproject.toml setup.py | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[swinbert,univl,mplug2,deepspeed,fairscale,dev]'
+	touch $@ $(VENV)/.base

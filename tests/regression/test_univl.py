@@ -8,7 +8,6 @@ import pytest
 
 from mams_patches.runtime.manifest import read_manifest
 from mams_patches.univl import assets, export
-from mams_patches.univl.rows import model_rows
 from mams_patches.univl.settings import UniVLSettings, recipe
 from mams_tools.series.patching import apply_series
 from regression.comparing import assert_identical, assert_meaningful, largest_gap, record
@@ -25,7 +24,7 @@ def script(tmp_path_factory, manifests):
     settings = UniVLSettings.parse(recipe("tiny", "baseline", None) | micro("univl").settings | {"feature_width": 12})
     clips = read_manifest(manifests("features"))[:16]
     assets.write_assets(settings, clips, folder)
-    export.export_clips(folder, clips, functools.partial(model_rows, settings), with_captions=True)
+    export.export_clips(folder, clips, settings, with_captions=True)
     pristine_copy("univl", folder / "unpatched")
     apply_series("univl", pristine_copy("univl", folder / "patched"))
     common = [

@@ -1,9 +1,12 @@
 """The entry point of the `mams` command."""
 
+import io
+import sys
+
 import typer
 
 from mams_patches.runtime.errors import exit_on_error
-from mams_tools.commands import patches, prepare, runs, score
+from mams_tools.commands import bench, convert_clip, doctor, patches, prepare, runs, score, show
 from mams_tools.output import configure_logging
 
 app = typer.Typer(
@@ -13,9 +16,13 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.command()(show.demo)
+app.command()(doctor.doctor)
 app.command()(runs.train)
 app.command()(runs.evaluate)
 app.command()(runs.caption)
+app.command()(show.explain)
+app.command()(bench.bench)
 app.command()(patches.fetch)
 app.command()(patches.apply_patches)
 app.command()(patches.revert_patches)
@@ -23,9 +30,12 @@ app.command()(patches.patch_status)
 app.command()(patches.regenerate_patches)
 app.command(cls=prepare.PrepareCommand)(prepare.prepare)
 app.command()(score.score)
+app.command()(convert_clip.convert_clip)
 
 
 def main() -> None:
     configure_logging()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A caption or file name may not fit the terminal's encoding.
     with exit_on_error():
         app(prog_name="mams")

@@ -1,6 +1,5 @@
 """UniVL for the `mams` commands. Upstream's `main_task_caption.py` trains."""
 
-import functools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -70,8 +69,7 @@ class UniVLBackbone(Backbone[UniVLSettings]):
         return bad
 
     def export(self, run: Run, clips: Sequence[Clip]) -> None:
-        features_of = functools.partial(rows.model_rows, self.settings(run))
-        export.export_clips(run.work, clips, features_of, with_captions=True)
+        export.export_clips(run.work, clips, self.settings(run), with_captions=True)
         if run.weights is not None:
             with atomic_path(run.work / _INITIAL_WEIGHTS) as partial:
                 torch.save(read_weights(Path(run.weights)), partial)

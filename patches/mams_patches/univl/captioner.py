@@ -1,6 +1,5 @@
 """A UniVL model with its tokenizer, and MAMS attached to it."""
 
-import functools
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -19,7 +18,6 @@ from mams_patches.runtime.manifest import Clip
 from mams_patches.univl import export
 from mams_patches.univl.adapter import Generator, UniVLAdapter, as_batch
 from mams_patches.univl.fast import CachedDecoder, use_fused_attention
-from mams_patches.univl.rows import model_rows
 from mams_patches.univl.search import upstream_search
 from mams_patches.univl.settings import UniVLSettings
 
@@ -54,8 +52,7 @@ class UniVLCaptioner(Captioner):
         args = self.model.task_config
         with tempfile.TemporaryDirectory() as temporary:
             folder = Path(temporary)
-            features_of = functools.partial(model_rows, self.settings)
-            export.export_clips(folder, clips, features_of, with_captions=with_captions)
+            export.export_clips(folder, clips, self.settings, with_captions=with_captions)
             files = (folder / export.IDS, folder / export.TEXTS, folder / export.FEATURES)
             samples = self.script["Youcook_Caption_DataLoader"](
                 *files, self.tokenizer, max_words=args.max_words, max_frames=args.max_frames

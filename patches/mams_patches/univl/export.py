@@ -4,28 +4,26 @@ Its `msrvtt` loader is no use here: that splits by position, so it would train o
 """
 
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-
-import numpy as np
 
 from mams_patches.runtime.files import atomic_path, write_text
 from mams_patches.runtime.manifest import Clip
+from mams_patches.univl.rows import model_rows
+from mams_patches.univl.settings import UniVLSettings
 
 IDS, TEXTS, FEATURES = "clips.csv", "texts.pickle", "features.pickle"
 
 
-def export_clips(
-    folder: Path, clips: Sequence[Clip], features_of: Callable[[Clip], np.ndarray], *, with_captions: bool
-) -> None:
+def export_clips(folder: Path, clips: Sequence[Clip], settings: UniVLSettings, *, with_captions: bool) -> None:
     """Each clip becomes a video with one segment per caption, or else one segment with an empty caption."""
     # Users' ids stay out of the csv, where pandas would take 007 for a number and NA for nothing.
     named = {f"clip{index}": clip for index, clip in enumerate(clips)}
-    features = {name: features_of(clip) for name, clip in named.items()}
+    features = {name: model_rows(settings, clip) for name, clip in named.items()}
     texts = {}
     for name, clip in named.items():
         captions = list(clip.captions) if with_captions else [""]
-        segment = {"start": 0, "end": len(features[name]), "transcript": clip.transcript or ""}
+        segment = {"start": 0, "end": len(features[name]), "transcript": clip.transcript or settings.missing_transcript}
         texts[name] = {"text": captions, **{key: [value] * len(captions) for key, value in segment.items()}}
     write_text(folder / IDS, "video_id,feature_file\n" + "".join(f"{name},{name}\n" for name in named))
     for file, content in ((TEXTS, texts), (FEATURES, features)):

@@ -24,6 +24,7 @@ class UniVLSettings(TrainSettings):
     bert_rate_factor: PositiveFloat = 1.0
     vocabulary: str
     vocabulary_words: PositiveInt = 2000
+    missing_transcript: str = ""
     feature_width: PositiveInt | None = None
     feature_model: str | None = None
 
@@ -65,6 +66,7 @@ _PAPER: dict[str, Any] = {
     "cross_layers": 2,
     "decoder_layers": 3,
     "vocabulary": "google-bert/bert-base-uncased",
+    "missing_transcript": "NONE",  # as in upstream's data without transcripts
     "batch_size": 16,
     "micro_batch": 16,
     "eval_batch_size": 64,

@@ -92,6 +92,14 @@ def small_share(predictions: Sequence[Prediction]) -> float:
     return sum(row["module"] != "large" for row in predictions) / len(predictions)
 
 
+def cider_of_each(predictions: Sequence[Prediction], clips: Sequence[Clip]) -> list[float]:
+    """Without Java. A video's CIDEr depends on all the references, but on no other prediction."""
+    captions = {row["id"]: row["caption"] for row in predictions}
+    by_id = score(captions, {clip.id: clip.captions for clip in clips}, ["cider"], "python").cider_by_id
+    assert by_id is not None
+    return [by_id[clip.id] for clip in clips]
+
+
 def evaluate(
     run: Run,
     split: str = "test",

@@ -1,0 +1,1 @@
+"""`mams bench`: upstream's decoder against the fast path, with and without MAMS."""

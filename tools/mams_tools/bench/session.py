@@ -1,0 +1,59 @@
+"""Setting up a model and its input for the benchmark."""
+
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mams_patches.runtime import ranks
+from mams_patches.runtime.backbone import load_backbone
+from mams_patches.runtime.captioning import mams_of
+from mams_tools.bench import inference, training
+from mams_tools.bench.meters import hardware
+from mams_tools.runs.creation import create_run
+from mams_tools.runs.planning import Request, make_plan
+from mams_tools.runs.training import checkout_for
+
+_TRAINING_VIDEOS = 2  # the fewest that can be routed half and half
+
+
+def run_bench(
+    name: str,
+    size: str,
+    videos: int,
+    repeats: int,
+    with_training: bool,
+    settings: Mapping[str, Any],
+    checkout: Path | None,
+) -> dict[str, Any]:
+    backbone, patched = load_backbone(name), checkout_for(name, checkout)
+    count = max(videos, _TRAINING_VIDEOS)
+    fixed = {
+        "from_scratch": True,
+        "cache_frames": False,
+        "eval_batch_size": count,
+        "small_share": 0.5,
+        "history": count,
+    }
+    chosen = {**(backbone.bench_settings if size == "paper" else {}), **fixed, **settings}
+    with tempfile.TemporaryDirectory() as temporary:
+        folder, random = Path(temporary), np.random.default_rng(0)
+        request = Request(folder / "run", folder / "no-manifest", name, "mams", size, settings=chosen)
+        plan = make_plan(request)
+        clips = [backbone.bench_clip(plan.settings, folder / f"clip{index}", random) for index in range(count)]
+        run = create_run(request, plan, clips, data_digest="")
+        ranks.start_process_group()
+        with backbone.open(run, patched) as captioner:
+            mams = mams_of(captioner.model)
+            assert mams is not None
+            captioner.fix_length(backbone.bench_steps)
+            result = inference.compare(captioner, mams, next(iter(captioner.load(clips[:videos]))), repeats)
+            result["training_step"] = None
+            if with_training:
+                captioner.fast = False
+                loaded = next(iter(captioner.load(clips, with_captions=True)))
+                result["training_step"] = training.compare(captioner, mams, loaded, repeats) | {"videos": count}
+    conditions = {"backbone": name, "size": size, "frames": plan.settings.frames, "videos": videos, "repeats": repeats}
+    return {**conditions, "weights": "random", "fixed_steps": backbone.bench_steps, "hardware": hardware(), **result}

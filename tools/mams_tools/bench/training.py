@@ -1,0 +1,38 @@
+"""A training step of the baseline against one of MAMS that sends half of the batch to the small module."""
+
+import logging
+from typing import Any
+
+import torch
+
+from mams_core import Mams
+from mams_patches.runtime.backbone import Captioner
+from mams_patches.runtime.hooks import Hooks
+from mams_tools.bench.meters import spread, timed
+
+log = logging.getLogger(__name__)
+
+
+def compare(captioner: Captioner, mams: Mams, loaded: Any, repeats: int) -> dict[str, Any]:
+    """Forward, backward and a fused AdamW update, at a rate of 0 so that every round has the same weights."""
+    model = captioner.model.train()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.0, fused=True)
+    small: list[float] = []
+    mams.register_forward_hook(lambda _, __, losses: small.append(1 - losses.trained[:, -1].float().mean().item()))
+    rounds: list[dict[str, float]] = []
+    for repeat in range(repeats + 1):
+        log.info("training step: %s", f"round {repeat} of {repeats}" if repeat else "warming up")
+        rounds.append({})
+        for method in ("baseline", "mams"):
+            with Hooks() as hooks:
+                if method == "baseline":
+                    hooks.replace(model, "mams", None)
+                with timed(rounds[-1], method):
+                    captioner.loss(loaded).backward()
+                    optimizer.step()
+                    optimizer.zero_grad()
+    return {
+        "seconds": {method: spread([each[method] for each in rounds[1:]]) for method in rounds[0]},
+        "ratio": spread([each["mams"] / each["baseline"] for each in rounds[1:]]),
+        "small_share": sum(small) / len(small),
+    }

@@ -1,0 +1,1 @@
+"""`mams demo`: the methods side by side on generated videos."""

@@ -1,0 +1,105 @@
+"""Train each method through the code of `mams train`, and score it on held-out videos."""
+
+import logging
+import os
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+
+from mams_patches.runtime.captioning import Prediction
+from mams_patches.runtime.errors import UserError
+from mams_patches.runtime.files import read_record, write_json
+from mams_patches.runtime.hooks import Hooks
+from mams_patches.runtime.manifest import Clip, read_manifest
+from mams_patches.runtime.run import open_run
+from mams_tools.demo import videos
+from mams_tools.explain.page import write_page
+from mams_tools.runs import data
+from mams_tools.runs.evaluation import Inference, cider_of_each, predict_clips, small_share
+from mams_tools.runs.planning import Request
+from mams_tools.runs.training import train
+
+log = logging.getLogger(__name__)
+FORMAT = 1
+COUNTS = {"train": 2000, "test": 400}
+SETTINGS = {
+    "frames": videos.FRAMES,
+    "image_size": videos.SIDE,
+    "patch_size": videos.SIDE,
+    "width": 48,
+    "initial_scale": 0.12,
+    "dropout": 0,
+    "max_words": 12,
+    "batch_size": 32,
+    "eval_batch_size": 200,
+    "learning_rate": 3e-3,
+    "epochs": 12,
+}
+RUNS: dict[str, tuple[str, dict[str, Any]]] = {
+    "baseline": ("baseline", {}),
+    "mams": ("mams", {}),
+    "mams-learned": ("mams-learned", {}),
+    "even-frames": ("baseline", {"frames": videos.FRAMES // 2}),
+}
+_TOKENS_PER_FRAME = 2  # one patch, and the image encoder's class token
+
+
+def run_demo(out: Path, seed: int) -> dict[str, Any]:
+    """Whatever an earlier demo with this seed finished in `out` is used again."""
+    out = out.resolve()
+    _claim(out, seed)
+    manifest = out / "manifest.jsonl"
+    if not manifest.is_file():
+        log.info("writing %d generated videos", sum(COUNTS.values()))
+        videos.write_videos(out, COUNTS, seed)
+    held_out = data.split_of(read_manifest(manifest), "test")
+
+    methods = {}
+    with Hooks() as hooks, tempfile.TemporaryDirectory() as frame_cache:
+        hooks.set(os.environ, "MAMS_CACHE_DIR", frame_cache)
+        hooks.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(1)  # The model is too small to gain from more.
+        for number, (name, (method, changes)) in enumerate(RUNS.items(), 1):
+            log.info("[%d/%d] %s", number, len(RUNS), name)
+            train(Request(out / name, manifest, "git", method, "tiny", seed, resume=True, settings=SETTINGS | changes))
+            (predictions,) = predict_clips(open_run(out / name), held_out, [{}], Inference())
+            methods[name] = _measure(predictions, held_out)
+        learned = open_run(out / "mams-learned")
+        forced = predict_clips(learned, held_out, [{"module": "small"}, {"module": "large"}], Inference())
+        small, large = (_measure(predictions, held_out) for predictions in forced)
+        share = methods["mams-learned"]["small_share"]
+        # The mean over all the ways to choose that share of the videos, so it has no noise of its own.
+        methods["random-routing"] = {key: share * small[key] + (1 - share) * large[key] for key in small}
+        write_page(learned, out / "explain.html", held_out[:8], held_out, Inference())
+    return {
+        "data": "generated",
+        "seed": seed,
+        "held_out_videos": len(held_out),
+        "methods": methods,
+        "out": str(out),
+        "page": str(out / "explain.html"),
+    }
+
+
+def _claim(out: Path, seed: int) -> None:
+    record = out / "demo.json"
+    if record.is_file():
+        if (earlier := read_record(record, FORMAT)["seed"]) != seed:
+            raise UserError(f"{out} holds the demo for seed {earlier}; choose another --out")
+    elif out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise UserError(f"{out} exists and is not a demo; choose another --out")
+    else:
+        write_json(record, {"format": FORMAT, "seed": seed})
+
+
+def _measure(predictions: Sequence[Prediction], clips: Sequence[Clip]) -> dict[str, float]:
+    return {
+        "exact": fmean(row["caption"] in clip.captions for row, clip in zip(predictions, clips, strict=True)),
+        "cider": fmean(cider_of_each(predictions, clips)),
+        "small_share": small_share(predictions),
+        "video_tokens": fmean(len(row["frames"]) for row in predictions) * _TOKENS_PER_FRAME,
+    }

@@ -1,0 +1,1 @@
+"""`mams explain`: one self-contained HTML page on what a run's router does."""
