@@ -1,0 +1,102 @@
+"""mPLUG-2 for the `mams` commands. Upstream's `video_caption_mplug2.py` trains."""
+
+import functools
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any
+
+from mams_patches.mplug2 import bert, clip, compat, configuration, data
+from mams_patches.mplug2.building import Start, build_model
+from mams_patches.mplug2.captioner import MPlug2Captioner
+from mams_patches.mplug2.checkpoint import PRETRAINED_URL, Checkpoint
+from mams_patches.mplug2.settings import MPlug2Settings, recipe
+from mams_patches.runtime import ranks
+from mams_patches.runtime.backbone import Backbone, Captioner
+from mams_patches.runtime.captioning import attach_mams
+from mams_patches.runtime.errors import UserError
+from mams_patches.runtime.flags import flags_for
+from mams_patches.runtime.manifest import Clip
+from mams_patches.runtime.run import Run
+from mams_patches.runtime.script import loaded_script, script_hooks
+from mams_patches.runtime.training.run_trainer import RunTrainer
+from mams_patches.runtime.vocabulary import write_vocabulary
+
+SCRIPT = "video_caption_mplug2.py"
+
+
+class MPlug2Backbone(Backbone[MPlug2Settings]):
+    settings_type = MPlug2Settings
+    packages = compat.PACKAGES
+    bench_settings = MappingProxyType({"precision": "fp32"})
+
+    def recipe(self, size: str, method: str, dataset: str | None) -> dict[str, Any]:
+        return recipe(size, method, dataset)
+
+    def write_assets(
+        self, settings: MPlug2Settings, clips: Sequence[Clip], weights: str | None, folder: Path
+    ) -> MPlug2Settings:
+        if weights is not None:
+            _check_weights(settings, Path(weights))
+        elif not settings.from_scratch:
+            raise UserError(f"this recipe starts from {PRETRAINED_URL}; download it and give it as --weights")
+        texts = (f"{settings.prompt} {caption}" for each in clips for caption in each.captions)
+        write_vocabulary(folder / configuration.VOCABULARY, settings.vocabulary, texts, settings.vocabulary_words)
+        return settings
+
+    def frame_size(self, settings: MPlug2Settings) -> int | None:
+        return settings.read_size
+
+    def export(self, run: Run, clips: Sequence[Clip]) -> None:
+        data.export_clips(run.work, clips)
+
+    def train(self, run: Run, clips: Sequence[Clip], checkout: Path | None, trainer: RunTrainer) -> None:
+        assert checkout is not None
+        settings = self.settings(run)
+        with tempfile.TemporaryDirectory() as temporary:
+            folder = Path(temporary)
+            config = configuration.write_config(
+                folder, settings, run.assets, run.work / data.ANNOTATIONS, trainer.epochs
+            )
+            options = {name: config[name] for name in configuration.FLAGS} | {
+                "config": folder / configuration.CONFIG,
+                "output_dir": run.work / f"upstream-{ranks.rank()}",
+                "seed": run.seed,
+                "accum_steps": settings.accumulation,
+                "mams-workers": settings.workers,
+            }
+            if run.weights is not None:
+                options["mams-clip" if clip.is_converted(Path(run.weights)) else "checkpoint"] = run.weights
+            arguments = [f"--{name}={value}" for name, value in options.items()]
+            arguments += [
+                "--do_two_optim",
+                *flags_for(run.method, run.mams),
+                *["--no_randaug"] * (not settings.randaug),
+            ]
+            with loaded_script(checkout, SCRIPT, arguments, run.logs / "upstream" / "stdout.txt", main=True):
+                pass
+
+    @contextmanager
+    def open(self, run: Run, checkout: Path | None) -> Iterator[Captioner]:
+        assert checkout is not None
+        settings = self.settings(run)
+        with loaded_script(checkout, SCRIPT, [], main=False) as script, tempfile.TemporaryDirectory() as temporary:
+            config = configuration.write_config(Path(temporary), settings, run.assets, run.work / data.ANNOTATIONS, 1)
+            tokenizer = script.BertTokenizer.from_pretrained(config["text_encoder"])
+            model = build_model(config, tokenizer, Start(settings.vision_layers)).to(ranks.device())
+            captioner = MPlug2Captioner(model, config, settings, functools.partial(self.read, settings))
+            captioner.take_over_forward(script_hooks())
+            attach_mams(model, captioner.adapter, run.mams, run.seed)
+            yield captioner
+
+
+def _check_weights(settings: MPlug2Settings, weights: Path) -> None:
+    if not clip.is_converted(weights):
+        Checkpoint(weights)
+    elif settings.bert is not None:
+        bert.weights_file(settings.bert)
+
+
+BACKBONE = MPlug2Backbone()

@@ -1,0 +1,108 @@
+"""An mPLUG-2 model with its tokenizer, and MAMS attached to it."""
+
+import importlib
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mams_core import Batch
+from mams_patches.mplug2 import data
+from mams_patches.mplug2.adapter import MEMORY, Generator, MPlug2Adapter
+from mams_patches.mplug2.fast import CachedDecoder
+from mams_patches.mplug2.fast_vision import keep_one_layout
+from mams_patches.mplug2.search import PenalisedRules, upstream_search
+from mams_patches.mplug2.settings import Switches
+from mams_patches.runtime.backbone import Captioner
+from mams_patches.runtime.captioning import mams_of
+from mams_patches.runtime.decoding import beam_search
+from mams_patches.runtime.errors import UserError
+from mams_patches.runtime.hooks import Hooks
+from mams_patches.runtime.manifest import Clip
+
+Loaded = Sequence[Any]
+"""Videos [B, 3, T, H, W], and for training their captions."""
+
+
+class MPlug2Captioner(Captioner):
+    model: Any
+    adapter: MPlug2Adapter
+
+    def __init__(
+        self, model: Any, config: Mapping[str, Any], switches: Switches, read: Callable[[Clip], np.ndarray] | None
+    ) -> None:
+        """`read` is a run's; a script that was started directly has none, and reads no clips."""
+        if config["max_length"] <= model.prompt_length:
+            raise UserError(f"max_length must be above {model.prompt_length}, because the prompt counts towards it")
+        self.model, self.config, self.switches, self.read = model, config, switches, read
+        self.adapter = MPlug2Adapter(model, self._search, probe_with_caption=switches.probe_text == "caption")
+        self.training_prompt = model.prompt + (" " if switches.fix_prompt and model.prompt else "")
+
+    def take_over_forward(self, hooks: Hooks) -> None:
+        def forward(original: Callable[..., Any], videos: Tensor, answer: Any = None, **options: Any) -> Any:
+            mams = mams_of(self.model)
+            if options["train"]:
+                if mams is None:
+                    return original(videos, answer, **options)
+                return mams(self._encode(videos, caption=answer.input_ids, caption_mask=answer.attention_mask)).total
+            if mams is None and not self.fast and not self.switches.fix_prompt:
+                return original(videos, answer, **options)
+            batch = self.encode([videos])
+            found = [each.caption for each in mams.generate(batch)] if mams else self._search(self.adapter.large, batch)
+            return [[torch.tensor(ids)] for ids in found], [None] * len(found)  # The script reads no scores.
+
+        hooks.wrap(self.model, "forward", forward)
+
+    def load(self, clips: Sequence[Clip], *, with_captions: bool = False) -> Iterator[Loaded]:
+        assert self.read is not None
+        transform, size = data.test_transform(self.config), self.config["batch_size_test"]
+        clean = importlib.import_module("dataset.utils").pre_caption
+        samples = [(clip, caption) for clip in clips for caption in (clip.captions if with_captions else [""])]
+        for start in range(0, len(samples), size):
+            part = samples[start : start + size]
+            videos = torch.stack([transform(torch.from_numpy(self.read(clip))) for clip, _ in part])
+            yield videos, [clean(caption, self.config["max_length"]) for _, caption in part]
+
+    def encode(self, loaded: Loaded) -> Batch:
+        with Hooks() as hooks:
+            if self.fast and not torch.is_grad_enabled():
+                keep_one_layout(hooks, self.model.visual_encoder.visual)
+            batch = self._encode(loaded[0])
+        return replace(batch, extras={**batch.extras, MEMORY: self.adapter.large.memory(batch, fused=self.fast)})
+
+    def loss(self, loaded: Loaded) -> Tensor:
+        videos, captions = loaded
+        texts = [f"{self.training_prompt}{caption}{self.config['eos']}" for caption in captions]
+        limit, device = self.config["max_length"], next(self.model.parameters()).device
+        answer = self.model.tokenizer(texts, padding=True, truncation=True, max_length=limit, return_tensors="pt")
+        loss: Tensor = self.model(videos.to(device), answer.to(device), train=True)
+        return loss
+
+    def text(self, caption: list[int]) -> str:
+        sentence = re.sub(r"\[(CLS|SEP|PAD)\]", "", self.model.tokenizer.decode(caption))
+        return (sentence.rpartition(self.model.prompt)[2] if self.model.prompt else sentence).strip()
+
+    def fix_length(self, steps: int) -> None:
+        self.model.beam_generator.min_length = self.model.beam_generator.max_length = steps
+
+    def _encode(self, videos: Tensor, **captions: Tensor) -> Batch:
+        model = self.model
+        tokens = model.visual_encoder.visual(videos.to(next(model.parameters())))
+        if model.large:
+            tokens = model.dropout(model.visn_layer_norm(model.visn_fc(tokens)))
+        return Batch.of(tokens[:, 1:].unflatten(1, (self.adapter.slots, -1)), cls=tokens[:, :1], **captions)
+
+    @torch.no_grad()
+    def _search(self, generator: Generator, batch: Batch) -> list[list[int]]:
+        is_whole = batch.tokens.shape[1] == self.adapter.slots
+        known = batch.extras.get(MEMORY) if is_whole and generator is self.adapter.large else None
+        memory = generator.memory(batch, fused=self.fast) if known is None else known
+        prompts = self.adapter.prompts(batch)[:, : None if self.switches.fix_prompt else 1]
+        searcher = self.model.beam_generator
+        if not self.fast:
+            return upstream_search(searcher, generator.text_decoder, memory, prompts)
+        return beam_search(CachedDecoder(generator.text_decoder, memory), prompts, PenalisedRules(searcher))

@@ -1,0 +1,37 @@
+"""All that a patched mPLUG-2 calls. Checkouts patched by any release use these names, so they never change."""
+
+import argparse
+from typing import Any
+
+from mams_patches.mplug2 import compat, script_flags, transformers5
+from mams_patches.mplug2.run_hooks import RunHooks
+from mams_patches.mplug2.script_hooks import ScriptHooks
+from mams_patches.runtime.script import run_main, script_hooks
+from mams_patches.runtime.training.trainer import run_trainer
+
+_HOOKS_NAME = "_mams_hooks"
+
+
+def install_hooks() -> None:
+    hooks = script_hooks()
+    run_main(compat.provide_packages, hooks)
+    transformers5.restore_old_interface(hooks)
+    compat.run_anywhere(hooks)
+    compat.checkpoint_without_reentry(hooks)
+
+
+def wrap_script(script: dict[str, Any]) -> None:
+    kind = ScriptHooks if run_trainer.get() is None else RunHooks
+    script_hooks().set(script, _HOOKS_NAME, kind(script_hooks(), script))
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    script_flags.add_flags(parser)
+
+
+def attach(script: dict[str, Any], model: Any) -> None:
+    script[_HOOKS_NAME].attach(model)
+
+
+def engage(script: dict[str, Any], optimizer: Any) -> None:
+    script[_HOOKS_NAME].engage(optimizer)

@@ -1,0 +1,157 @@
+"""Wrappers for the functions of `video_caption_mplug2.py`. Each is named after the one that it wraps."""
+
+import argparse
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader
+
+from mams_core import without_dropout
+from mams_patches.mplug2 import clip, data, script_flags
+from mams_patches.mplug2.building import Start, build_model
+from mams_patches.mplug2.captioner import MPlug2Captioner
+from mams_patches.mplug2.checkpoint import Checkpoint
+from mams_patches.mplug2.settings import Switches
+from mams_patches.runtime import flags, ranks
+from mams_patches.runtime.captioning import attach_mams, mams_of
+from mams_patches.runtime.engines.native import autocast
+from mams_patches.runtime.errors import UserError
+from mams_patches.runtime.hooks import Hooks
+from mams_patches.runtime.manifest import Clip
+from mams_patches.runtime.script import run_main
+from mams_patches.runtime.training.sampling import random_state_kept
+
+log = logging.getLogger(__name__)
+Original = Callable[..., Any]
+_NO_CLIPPING = 0
+_NO_DIPS = -1  # The loop dips while its batch is at most 100 times the warm-up that it is told.
+
+
+class ScriptHooks:
+    """For a script that a user started. `RunHooks` changes them for `mams train`."""
+
+    read: Callable[[Clip], np.ndarray] | None = None
+
+    def __init__(self, hooks: Hooks, script: dict[str, Any]) -> None:
+        self.hooks, self.script = hooks, script
+        self.loading = hooks.enter_context(Hooks())
+        data.stop_retrying(hooks)
+        for name in ("main", "create_dataset", "create_loader", "create_scheduler", "train", "evaluation"):
+            hooks.wrap(script, name, getattr(self, name))
+        hooks.wrap(script, "main", run_main)
+        hooks.replace(script, "MPLUG2", lambda config, tokenizer: build_model(config, tokenizer, self.start()))
+
+    def main(self, original: Original, args: argparse.Namespace, config: dict[str, Any]) -> None:
+        self.args, self.config, self.method = args, config, flags.config_from(args)
+        self.switches = self.chosen_switches()
+        if not args.do_two_optim and "lr" not in config["optimizer"]:
+            raise UserError(f"{args.config} gives the optimizer no single lr; add one, or pass --do_two_optim")
+        amp = {"engine": "apex", "precision": "fp16"} if args.do_amp and torch.cuda.is_available() else {}
+        if args.do_amp and not amp:
+            log.warning("--do_amp needs a GPU, so it is ignored")
+        args.do_amp = False  # The engine casts and scales.
+        logs, epochs = Path(args.output_dir) / "tensorboard", config["schedular"]["epochs"]
+        self.trainer = flags.trainer_for(args, logs, args.accum_steps, epochs, **amp)
+        self.checkpoint = Checkpoint(Path(args.checkpoint)) if args.checkpoint else None
+        original(args, config)
+
+    def chosen_switches(self) -> Switches:
+        return script_flags.switches_from(self.args)
+
+    def start(self) -> Start:
+        """A checkpoint replaces all of CLIP and BERT, so they are read only without one."""
+        if self.checkpoint is not None:
+            return Start(self.checkpoint.vision_layers)
+        converted = self.args.mams_clip or Path(f"{self.config['clip_name']}.safetensors")
+        if not clip.is_converted(converted):
+            raise UserError(
+                f"{converted} is missing or holds no CLIP; run `mams convert-clip` on {clip.ARCHIVE_URL}, "
+                "or give a --checkpoint"
+            )
+        return Start(None, converted, self.switches.fix_clip_positions, self.args.text_encoder, self.args.text_decoder)
+
+    def attach(self, model: Any) -> None:
+        """Called before the script builds its optimiser and then loads its checkpoint."""
+        self.captioner = MPlug2Captioner(model, self.config, self.switches, self.read)
+        self.captioner.fast = self.args.mams_decoder == "fast"
+        self.captioner.take_over_forward(self.hooks)
+        attach_mams(model, self.captioner.adapter, self.method, self.args.seed)
+        if self.checkpoint is not None:
+            from_baseline = not self.args.evaluate or self.args.mams_from_baseline
+            self.checkpoint.hand_to_script(
+                self.loading, model, self.switches.ignore_weights, from_baseline=from_baseline
+            )
+
+    def engage(self, optimizer: Any) -> None:
+        """Called once the weights are loaded. The engine takes the place of apex's DDP."""
+        self.loading.close()
+        self.args.distributed = False
+        if not self.args.evaluate:
+            self.model, self.optimizer = self.trainer.engage(self.captioner, optimizer, _NO_CLIPPING)
+
+    def create_dataset(self, original: Original, kind: str, config: dict[str, Any]) -> Any:
+        data.check_annotation_files(config)
+        self.training_samples, test = samples = original(kind, config)
+        if not len(test):
+            raise UserError(f"test_file {config['test_file']} is empty; the script evaluates on it")
+        for each in [test] if self.args.evaluate else samples:
+            data.check_videos_exist(each)
+        return samples
+
+    def create_loader(self, original: Original, *args: Any, **options: Any) -> Any:
+        training, test = original(*args, **{**options, "num_workers": [self.args.mams_workers] * 2})
+        if not self.args.evaluate and len(training) < self.args.accum_steps:
+            raise UserError("the training captions do not fill one update; lower batch_size_train or --accum_steps")
+        return self.trainer.watch(training), test
+
+    def create_scheduler(self, original: Original, options: Any, optimizer: Any) -> Any:
+        options["num_iterations"] = max(options["num_iterations"], 1)  # A run may end within its warm-up.
+        return original(options, optimizer)
+
+    def train(
+        self,
+        original: Original,
+        model: Any,
+        loader: Any,
+        optimizer: Any,
+        tokenizer: Any,
+        epoch: int,
+        warmup: int,
+        device: torch.device,
+        scheduler: Any,
+        config: dict[str, Any],
+        **options: Any,
+    ) -> Any:
+        if hasattr(loader.sampler, "set_epoch"):
+            loader.sampler.set_epoch(epoch)
+        warmup = _NO_DIPS if self.switches.fix_warmup else warmup
+        config = {**config, "prompt": self.captioner.training_prompt}
+        return original(
+            self.model, loader, self.optimizer, tokenizer, epoch, warmup, device, scheduler, config, **options
+        )
+
+    def evaluation(self, original: Original, model: Any, loader: Any, *rest: Any) -> list[Any]:
+        with autocast(self.trainer.settings.precision):
+            self._calibrate(loader)
+            results = original(model, loader, *rest)
+        # The sampler pads the ranks' shares with videos that another rank has.
+        return list(results[: len(range(ranks.rank(), len(loader.dataset), ranks.world_size()))])
+
+    def _calibrate(self, test_loader: Any) -> None:
+        """The script evaluates before it saves, so each checkpoint holds its thresholds."""
+        mams = mams_of(self.captioner.model)
+        if mams is None or len(mams.calibration.values) or (self.args.evaluate and not mams.needs_calibration):
+            return
+        samples = data.calibration_samples(self.training_samples, test_loader.dataset)
+        if not len(samples):
+            raise UserError("routing is calibrated on training videos, and train_file is empty; or set --mams-module")
+        loader = DataLoader(
+            samples, test_loader.batch_size, num_workers=test_loader.num_workers, collate_fn=test_loader.collate_fn
+        )
+        with random_state_kept(), without_dropout(self.captioner.model):
+            mams.calibrate(map(self.captioner.encode, loader))
+        mams.calibration.values = ranks.gather(mams.calibration.values)[0]
