@@ -46,6 +46,11 @@ class Video:
         """When each frame appears, in seconds after the first."""
         return self._timeline.times_of(np.arange(len(self._timeline.stamps)))
 
+    @property
+    def frame_times(self) -> np.ndarray:
+        """When each frame appears, in seconds after the first."""
+        return self._timeline.times_of(np.arange(len(self._timeline.stamps)))
+
     def segment(self, start: float | None, end: float | None) -> tuple[float, float]:
         """The part of [start, end] that the video covers."""
         first, last = max(start or 0.0, 0.0), self.duration if end is None else min(end, self.duration)

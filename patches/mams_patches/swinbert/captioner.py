@@ -1,0 +1,167 @@
+"""A SwinBERT model with its tokenizer, and the way from its `forward` into MAMS and the fast path."""
+
+import functools
+import importlib
+import tempfile
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from mams_core import Batch
+from mams_patches.runtime.backbone import Captioner
+from mams_patches.runtime.captioning import mams_of
+from mams_patches.runtime.decoding import beam_search
+from mams_patches.runtime.errors import UserError
+from mams_patches.runtime.hooks import Hooks
+from mams_patches.runtime.manifest import Clip
+from mams_patches.swinbert import compat, export
+from mams_patches.swinbert.adapter import Caption, SwinBertAdapter, generator_inputs
+from mams_patches.swinbert.fast import CachedDecoder, use_fused_attention
+from mams_patches.swinbert.search import BeamRules, Greedy
+from mams_patches.swinbert.videos import channels_first
+
+# The model's names for the tensors of a sample, in the loader's order. Only training has the last.
+_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "img_feats", "masked_pos", "masked_ids")
+_SEARCH_ARGUMENTS = (
+    *("num_beams", "num_keep_best", "num_return_sequences", "length_penalty", "repetition_penalty"),
+    *("temperature", "top_k", "top_p", "add_od_labels"),
+)
+
+
+class _Samples(Dataset[Any]):
+    """Clips through the transforms and the tensorizer of one of upstream's data sets."""
+
+    def __init__(self, upstream: Any, clips: Sequence[Clip], read: Callable[[Clip], np.ndarray]) -> None:
+        self.upstream, self.clips, self.read = upstream, clips, read
+
+    def __len__(self) -> int:
+        return len(self.clips)
+
+    def __getitem__(self, index: int) -> Any:
+        clip = self.clips[index]
+        pixels = self.upstream.apply_augmentations(channels_first(self.read(clip)))
+        return self.upstream.tensorizer.tensorize_example_e2e(
+            clip.captions[0] if self.upstream.is_train else "", pixels
+        )
+
+
+class SwinBertCaptioner(Captioner):
+    model: Any
+    adapter: SwinBertAdapter
+    read: Callable[[Clip], np.ndarray]
+    """Set for a run. A script that was started directly reads no clips."""
+
+    def __init__(self, hooks: Hooks, model: Any, tokenizer: Any, args: Any) -> None:
+        self.model, self.tokenizer, self.args = model, tokenizer, args
+        self.adapter = SwinBertAdapter(model, args.max_num_frames, self._search)
+        self.start, self.end, self.padding, self.mask = tokenizer.convert_tokens_to_ids(
+            [tokenizer.cls_token, tokenizer.sep_token, tokenizer.pad_token, tokenizer.mask_token]
+        )
+        self._fixed_length: int | None = None
+        self._upstream_forward = model.forward
+        hooks.replace(model, "forward", self._forward)
+
+    def load(self, clips: Sequence[Clip], *, with_captions: bool = False) -> Iterable[Sequence[Tensor]]:
+        with tempfile.TemporaryDirectory() as temporary:
+            export.export_clips(Path(temporary), [replace(clips[0], captions=("",))])
+            upstream = self.data_set(str(Path(temporary, export.DATA_SET)), for_training=with_captions)
+        size = self.args.per_gpu_eval_batch_size
+        workers = min(self.args.num_workers, (len(clips) - 1) // size)
+        return DataLoader(_Samples(upstream, clips, self.read), size, num_workers=workers, generator=torch.Generator())
+
+    def data_set(self, yaml_file: str, *, for_training: bool) -> Any:
+        loaders = importlib.import_module("src.datasets.vl_dataloader")
+        return loaders.build_dataset(self.args, yaml_file, self.tokenizer, is_train=for_training)
+
+    def encode(self, loaded: Sequence[Tensor]) -> Batch:
+        return self._encode(self._inputs(loaded), fused=self.fast)[0]
+
+    def loss(self, loaded: Sequence[Tensor]) -> Tensor:
+        outputs = self.model(**self._inputs(loaded))
+        loss: Tensor = outputs[0]
+        return loss + self.args.loss_sparse_w * outputs[-1] if self.model.learn_mask_enabled else loss
+
+    def text(self, caption: Caption) -> str:
+        return str(self.tokenizer.decode(caption.ids[0], skip_special_tokens=True))
+
+    @torch.no_grad()
+    def fix_length(self, steps: int) -> None:
+        if steps >= self.args.max_gen_length:
+            raise UserError(f"{steps} steps need a max_generated above {steps}, not {self.args.max_gen_length}")
+        self._fixed_length = steps + 1
+        for generator in self.generators():
+            generator.get_parameter("cls.predictions.bias")[self.end] = -1e4
+
+    def _inputs(self, loaded: Sequence[Tensor]) -> dict[str, Tensor]:
+        return {name: part.to(self.model.fc.weight.device) for name, part in zip(_INPUTS, loaded, strict=False)}
+
+    def _forward(self, **inputs: Any) -> tuple[Any, ...]:
+        """What upstream's model returns: the loss and the logits, or captions and scores; then any sparsity loss."""
+        mams, decodes = mams_of(self.model), inputs.get("is_decode", False)
+        if mams is None and not (decodes and self.fast):
+            with Hooks() as hooks:
+                compat.keep_on_device(hooks, inputs["img_feats"].device)
+                return tuple(self._upstream_forward(**inputs))
+        tensors = {name: inputs.pop(name) for name in _INPUTS if name in inputs}
+        batch, sparsity = self._encode(tensors, fused=decodes and self.fast)
+        if not decodes:
+            assert mams is not None
+            losses = mams(batch)
+            return (losses.total, torch.cat(losses.outputs), *sparsity)
+        if mams is None:
+            captions = self._search(self.adapter.large, batch, **inputs)
+        else:
+            captions = [each.caption for each in mams.generate(batch, **inputs)]
+        ids = torch.tensor([row for caption in captions for row in caption.ids], device=batch.tokens.device)
+        scores = torch.tensor([value for caption in captions for value in caption.log_probabilities], device=ids.device)
+        return (ids.unflatten(0, (len(batch), -1)), scores.view(len(batch), -1), *sparsity)
+
+    def _encode(self, inputs: dict[str, Tensor], *, fused: bool) -> tuple[Batch, list[Tensor]]:
+        """Upstream's forward as far as BERT: what that would be given, and the sparsity loss if there is a mask."""
+        with Hooks() as hooks:
+            compat.keep_on_device(hooks, inputs["img_feats"].device)
+            hooks.replace(self.adapter.large, "forward", lambda **given: (given,))
+            if fused:
+                use_fused_attention(hooks, self.model.swin)
+            given, *sparsity = self._upstream_forward(**inputs)
+        return Batch.of(given.pop("img_feats").unflatten(1, (self.adapter.slots, -1)), **given), sparsity
+
+    def _search(self, generator: Any, batch: Batch, **given: Any) -> list[Caption]:
+        """`given` are the arguments of upstream's `generate`, which the scripts pass and a run does not."""
+        options = given or self._search_options()
+        is_plain = all(options[name] == 1 for name in ("num_keep_best", "num_return_sequences", "repetition_penalty"))
+        if self.fast and is_plain and not options["add_od_labels"] and not options["do_sample"]:
+            return self._cached_search(generator, batch, options)
+        words = None if options["add_od_labels"] else options["max_length"]
+        ids, scores = generator(**generator_inputs(batch, words), **options)
+        per_video = ids.view(len(batch), -1, ids.shape[-1]).tolist(), scores.view(len(batch), -1).tolist()
+        return [Caption(*pair) for pair in zip(*per_video, strict=True)]
+
+    def _cached_search(self, generator: Any, batch: Batch, options: dict[str, Any]) -> list[Caption]:
+        length, beams = options["max_length"], options["num_beams"]
+        rules: Greedy | BeamRules = Greedy(length - 1, self.end)
+        if beams > 1:
+            hypotheses = importlib.import_module("src.layers.bert.modeling_utils").BeamHypotheses
+            new = functools.partial(hypotheses, 1, length, options["length_penalty"], early_stopping=False)
+            rules = BeamRules(beams, length - 1, self.end, new)
+        prompts = batch.slots.new_full((len(batch), 1), self.start)
+        found = beam_search(CachedDecoder(generator, batch, self.mask), prompts, rules)
+        return [
+            Caption([ids + [self.padding] * (length - len(ids))], [rules.log_probabilities[video]])
+            for video, ids in enumerate(found)
+        ]
+
+    def _search_options(self) -> dict[str, Any]:
+        tokens = dict(bos_token_id=self.start, eos_token_ids=[self.end], pad_token_id=self.padding)
+        return {
+            **{name: self.args[name] for name in _SEARCH_ARGUMENTS},
+            **dict(tokens, mask_token_id=self.mask, is_decode=True, do_sample=False),
+            "max_length": self._fixed_length or self.args.max_gen_length,
+            "od_labels_start_posid": self.args.max_seq_a_length,
+        }

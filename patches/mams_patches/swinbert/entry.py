@@ -1,0 +1,32 @@
+"""All that a patched SwinBERT calls. Checkouts patched by any release use these names, so they never change."""
+
+import argparse
+from typing import Any
+
+from mams_patches.runtime.script import script_hooks
+from mams_patches.swinbert import compat, options
+from mams_patches.swinbert.script_hooks import ScriptHooks
+from mams_patches.swinbert.training_hooks import TrainingHooks
+
+HOOKS_NAME = "_mams_hooks"
+_STAND_INS_NAME = "_mams_stand_ins"
+
+
+def install_hooks(script: dict[str, Any]) -> None:
+    script[_STAND_INS_NAME] = script_hooks().enter_context(compat.stand_ins(script_hooks()))
+
+
+def wrap_script(script: dict[str, Any]) -> None:
+    hooks = script_hooks()
+    compat.mend_modules(hooks)
+    script.pop(_STAND_INS_NAME).close()
+    kind = TrainingHooks if "train" in script else ScriptHooks
+    hooks.set(script, HOOKS_NAME, kind(hooks, script))
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_flags(parser)
+
+
+def attach(script: dict[str, Any], model: Any) -> None:
+    script[HOOKS_NAME].attach(model)

@@ -1,0 +1,166 @@
+"""Wrappers for the functions of `run_caption_VidSwinBert.py` that load data, train and evaluate.
+
+Whatever the engine, upstream's loop takes its apex path, on the trainer's proxies.
+"""
+
+import functools
+import importlib
+import itertools
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Subset
+
+from mams_core import without_dropout
+from mams_patches.runtime import flags
+from mams_patches.runtime.backbone import load_backbone
+from mams_patches.runtime.captioning import calibration_sample, mams_of
+from mams_patches.runtime.engines.native import autocast
+from mams_patches.runtime.errors import UserError
+from mams_patches.runtime.settings import CALIBRATION_CLIPS
+from mams_patches.runtime.training.run_trainer import RunTrainer
+from mams_patches.runtime.training.sampling import random_state_kept
+from mams_patches.swinbert import options, videos
+from mams_patches.swinbert.compat import Overridden
+from mams_patches.swinbert.script_hooks import Original, ScriptHooks
+
+log = logging.getLogger(__name__)
+# The engine casts and clips. Upstream's restorer crashes whenever it has something to restore.
+_PLAIN_LOOP = {
+    "mixed_precision_method": "apex",
+    "amp_opt_level": 0,
+    "deepspeed_fp16": False,
+    "distributed": False,
+    "max_grad_norm": -1,
+    "restore_ratio": -1,
+}
+
+
+class _AllEpochs:
+    """Upstream's loop makes one pass over its loader for the whole training."""
+
+    def __init__(self, epoch: Any, count: int, length: int) -> None:
+        self.epoch, self.count, self.length = epoch, count, length
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __iter__(self) -> Iterator[Any]:
+        return itertools.chain.from_iterable(itertools.repeat(self.epoch, self.count))
+
+
+class TrainingHooks(ScriptHooks):
+    def wrap_task(self) -> None:
+        hooks, script = self.hooks, self.script
+        for name in ("make_data_loader", "mixed_precision_init", "train", "evaluate"):
+            hooks.wrap(script, name, getattr(self, name))
+        hooks.wrap(importlib.import_module("src.datasets.vl_dataloader"), "build_dataset", self.build_dataset)
+        data_sets = importlib.import_module("src.datasets.vision_language_tsv")
+        hooks.replace(data_sets, "extract_frames_from_video_path", videos.extract_frames)
+        hooks.replace(script, "amp", Overridden(script["amp"], scale_loss=self.scale_loss))
+
+    def main(self, original: Original, args: Any) -> None:
+        try:
+            super().main(original, args)
+        finally:
+            self.script["TB_LOGGER"].close()
+
+    def check_arguments(self, original: Original, args: Any) -> None:
+        asked_stage = args.zero_opt_stage
+        super().check_arguments(original, args)
+        logs, defaults = Path(args.output_dir, "tensorboard"), options.engine_defaults(args)
+        # One epoch, because upstream's loader holds them all.
+        self.trainer = flags.trainer_for(args, logs, args.gradient_accumulation_steps, 1, **defaults)
+        settings = self.trainer.settings
+        if args.do_train and settings.engine == "deepspeed" and settings.zero_stage == 0 and asked_stage > 0:
+            log.warning("warning: upstream ignores --zero_opt_stage; pass --mams-zero-stage to use ZeRO")
+        if self.trainer.keeps_run:  # It has its own log, and its ranks outlive the script.
+            self.hooks.set(self.script["TB_LOGGER"], "create", self.script["mkdir"])
+            self.hooks.replace(self.script, "dist", Overridden(torch.distributed, destroy_process_group=lambda: None))
+
+    def attach(self, model: Any) -> None:
+        super().attach(model)
+        if isinstance(run := self.trainer, RunTrainer):
+            self.captioner.read = functools.partial(load_backbone(run.run.backbone).read, run.settings)
+
+    def build_dataset(self, original: Original, args: Any, yaml_file: str, tokenizer: Any, is_train: bool) -> Any:
+        places = (Path(yaml_file), Path(args.data_dir, yaml_file))
+        if (found := next((place for place in places if place.is_file()), None)) is None:
+            raise UserError(f"there is no {places[1]}; check --data_dir, --train_yaml and --val_yaml")
+        samples = original(args, str(found.absolute()), tokenizer, is_train=is_train)
+        videos.refuse_damaged_frames(samples)
+        if not is_train:
+            videos.one_row_a_video(samples)
+        return samples
+
+    def make_data_loader(self, original: Original, args: Any, *rest: Any, is_train: bool) -> Any:
+        trainer = self.trainer
+        if not is_train:
+            evaluates = args.do_eval or args.evaluate_during_training
+            return original(args, *rest, is_train=False) if evaluates else None
+        loader = original(args, *rest, is_train=True)
+        if isinstance(trainer, RunTrainer):
+            clips, read = trainer.train_clips, self.captioner.read
+            loader.dataset.decode_and_get_frames = lambda key, *segment: videos.channels_first(read(clips[int(key)]))
+            return _AllEpochs(trainer.watch(loader), trainer.epochs, trainer.total_updates * trainer.accumulation)
+        if len(loader) // trainer.accumulation < max(args.num_train_epochs, 1):
+            raise UserError(f"{len(loader.dataset)} captions do not fill one update; lower --per_gpu_train_batch_size")
+        return trainer.watch(loader)
+
+    def mixed_precision_init(self, original: Original, args: Any, model: Any) -> tuple[Any, ...]:
+        if not args.do_train:
+            return args, model, None, None
+        _, _, optimizer, schedule = original(_for_the_loop(args), model)
+        engaged = self.trainer.engage(self.captioner, optimizer, max(args.max_grad_norm, 0), [schedule])
+        # ZeRO drops the groups of a frozen Swin.
+        schedule.base_lrs = [group["initial_lr"] for group in optimizer.param_groups]
+        return args, *engaged, schedule
+
+    def train(self, original: Original, args: Any, *arguments: Any) -> Any:
+        *before, saver, optimizer, schedule = arguments
+
+        def save_model(folder: str, step: int, *state: Any) -> None:
+            self.trainer.end_update()
+            if step % args.global_iters_per_epoch == 0:
+                self.trainer.monitor.end_epoch(step // args.global_iters_per_epoch - 1)
+            self._calibrate()
+            saver.save_model(folder, step, *state)
+
+        if self.trainer.keeps_run:
+            return original(_for_the_loop(args), *before, self.script["NoOp"](), optimizer, schedule)
+        watched = Overridden(saver, save_args=lambda loop_args: saver.save_args(args), save_model=save_model)
+        last_checkpoint = original(_for_the_loop(args), *before, watched, optimizer, schedule)
+        self.trainer.monitor.close()  # The loop may have left its loader early.
+        return last_checkpoint
+
+    @contextmanager
+    def scale_loss(self, loss: Tensor, optimizer: Any, delay_unscale: bool) -> Iterator[Tensor]:
+        """Upstream adds up the gradients of its micro-batches."""
+        accumulation = self.trainer.accumulation
+        yield loss * (self.args.get("mams_gradient_scale", accumulation) / accumulation)
+
+    def evaluate(self, original: Original, args: Any, *rest: Any) -> Any:
+        if (mams := mams_of(self.captioner.model)) is not None and mams.needs_calibration:
+            self._calibrate()
+        with autocast(self.trainer.settings.precision):
+            return original(_for_the_loop(args), *rest)
+
+    def _calibrate(self) -> None:
+        """Every rank reads the same videos, and so gets the same thresholds."""
+        captioner, args = self.captioner, self.args
+        if (mams := mams_of(captioner.model)) is None:
+            return
+        with random_state_kept(), without_dropout(captioner.model), autocast(self.trainer.settings.precision):
+            samples = captioner.data_set(args.train_yaml, for_training=False)
+            chosen = Subset(samples, calibration_sample(len(samples), CALIBRATION_CLIPS))
+            loader = DataLoader(chosen, args.per_gpu_eval_batch_size, num_workers=args.num_workers)
+            mams.calibrate(captioner.encode(tensors) for _, tensors, _ in loader)
+
+
+def _for_the_loop(args: Any) -> Any:
+    return type(args)({**args, **_PLAIN_LOOP})
