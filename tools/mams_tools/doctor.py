@@ -16,7 +16,8 @@ from mams_tools.series.patching import patch_status
 _REINSTALL = "pip install ."
 _GET_JAVA = "sudo apt-get install default-jre-headless  (macOS: brew install openjdk)"
 _BUILD_APEX = (
-    "git clone --branch 24.04.01 https://github.com/NVIDIA/apex && pip install --no-build-isolation ./apex"
+    # A commit from before NVIDIA removed amp.
+    "pip install --no-build-isolation git+https://github.com/NVIDIA/apex@e13873debc4699d39c6861074b9a3b2a02327f92"
     "  (optional; never `pip install apex`)"
 )
 

@@ -57,11 +57,12 @@ def count_ranks_as_gpus(hooks: Hooks, script: dict[str, Any], *, always: bool = 
     """The script divides its batch by the number of GPUs that it can see, which is 0 on a CPU."""
 
     def init_device(original: Callable[..., Any], *args: Any) -> tuple[torch.device, int]:
+        has_gpu = torch.cuda.is_available()  # Asked first, because it can consult `device_count`.
         with Hooks() as counting:
-            if always or not torch.cuda.is_available():
+            if always or not has_gpu:
                 counting.replace(torch.cuda, "device_count", ranks.world_size)
             device, count = original(*args)
-        return (device if device.type == "cuda" else torch.device("cpu")), count
+        return (device if has_gpu else torch.device("cpu")), count
 
     hooks.wrap(script, "init_device", init_device)
 

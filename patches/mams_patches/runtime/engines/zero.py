@@ -37,7 +37,7 @@ class DeepSpeedEngine(Engine):
         # ZeRO cannot flatten a group without parameters.
         groups = self.optimizer.param_groups
         groups[:] = [group for group in groups if any(parameter.requires_grad for parameter in group["params"])]
-        bucket = min(_BUCKET_ELEMENTS, sum(parameter.numel() for parameter in self.model.parameters()))
+        bucket = min(_BUCKET_ELEMENTS, 2 * sum(parameter.numel() for parameter in self.model.parameters()))  # even
         config = {
             "train_micro_batch_size_per_gpu": 1,  # Required, but only DeepSpeed's own statistics read it.
             "managed_gradient_accumulation": False,

@@ -1,0 +1,116 @@
+"""Two gloo ranks, with real DeepSpeed and fairscale, against one process that averages the same two gradients."""
+
+import pytest
+import torch
+
+from mams_patches.runtime import ranks
+from mams_patches.runtime.backbone import load_backbone
+from mams_patches.runtime.errors import TrainingError
+from mams_tools.runs.evaluation import evaluate
+from mams_tools.runs.launch import run_on_ranks
+from support.engine_cases import run_case, run_cases
+from support.runs import train, untrained, weights_of
+
+TWO_RANKS, TWO_MICRO_BATCHES = {"nproc": 2, "micro_batch": 4}, {"nproc": 1, "micro_batch": 4}
+ENGINES = {
+    "ddp": TWO_RANKS,
+    "zero-1": TWO_RANKS | {"engine": "deepspeed", "zero_stage": 1},
+    "zero-2": TWO_RANKS | {"engine": "deepspeed", "zero_stage": 2},
+    "fairscale": TWO_RANKS | {"engine": "fairscale"},
+}
+SCHEDULE = {"steps": 6}  # over the end of an epoch
+CASES = {
+    **{name: {"settings": settings} for name, settings in ENGINES.items()},
+    "schedule": {"settings": TWO_RANKS | SCHEDULE, "use_sgd": False},
+    "zero-2 unfixed": {"settings": ENGINES["zero-2"], "with_fix": False},  # last, because it can end the ranks
+}
+
+
+@pytest.fixture(scope="module")
+def prepared(micro, manifest, tmp_path_factory):
+    out = tmp_path_factory.mktemp("engines") / "run"
+    run, clips, _, checkout = untrained(micro, manifest, out, steps=3, batch_size=8, **micro.without_dropout)
+    run.work.mkdir()
+    load_backbone(micro.name).export(run, clips)
+    ranks.start_process_group()
+    return run, clips, checkout
+
+
+@pytest.fixture(scope="module")
+def one_process(prepared):
+    return run_case(*prepared, TWO_MICRO_BATCHES)["update"]
+
+
+def on_two_ranks(prepared, cases, folder):
+    """Each case's result, or the error that ended the ranks."""
+    failure = None
+    try:
+        run_on_ranks(2, run_cases, *prepared, cases, folder)
+    except TrainingError as error:
+        failure = error
+    return {
+        name: torch.load(folder / name, weights_only=False) if (folder / name).exists() else failure for name in cases
+    }
+
+
+@pytest.fixture(scope="module")
+def two_ranks(prepared, tmp_path_factory):
+    return on_two_ranks(prepared, CASES, tmp_path_factory.mktemp("results"))
+
+
+def error_of(result, expected):
+    if isinstance(result, Exception):
+        raise result
+    return ((result["update"] - expected).norm() / expected.norm()).item()
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_three_sgd_steps_match_one_process(two_ranks, one_process, engine, record_property):
+    record_property("error", error := error_of(two_ranks[engine], one_process))
+    assert error <= 1e-4
+    first, second = two_ranks[engine]["margins"]
+    assert len(first) == 3 * 8 + 8
+    assert torch.equal(first, second)
+
+
+def assert_goes_wrong(result, expected):
+    if isinstance(result, Exception):
+        assert "SIGABRT" in str(result)  # gloo aborts when the ranks' buckets differ in size.
+    else:
+        assert not error_of(result, expected) <= 1e-2
+
+
+def test_zero_2_goes_wrong_without_the_fix(two_ranks, one_process):
+    assert not isinstance(two_ranks["schedule"], Exception)
+    assert_goes_wrong(two_ranks["zero-2 unfixed"], one_process)
+
+
+@pytest.mark.slow
+def test_zero_1_goes_wrong_without_the_fix(prepared, one_process, tmp_path):
+    case = {"settings": ENGINES["zero-1"], "with_fix": False}
+    assert_goes_wrong(on_two_ranks(prepared, {"unfixed": case}, tmp_path)["unfixed"], one_process)
+
+
+def test_accumulating_twice_makes_the_same_updates_at_the_same_rates_as_two_ranks(two_ranks, prepared):
+    rates = run_case(*prepared, TWO_MICRO_BATCHES | SCHEDULE, use_sgd=False)["rates"]
+    assert len(rates) == 6
+    assert two_ranks["schedule"]["rates"] == rates
+
+
+def check_half_precision(micro, manifest, out, precision, **settings):
+    run = train(micro, manifest, out, engine="deepspeed", zero_stage=2, precision=precision, micro_batch=4, **settings)
+    weights = [tensor for name, tensor in weights_of(run).items() if name.endswith(".weight")]
+    assert {tensor.dtype for tensor in weights} == {torch.float16 if precision == "fp16" else torch.bfloat16}
+    return evaluate(run, "train", metrics=["rouge_l"], tokenizer="python")
+
+
+def test_bf16_under_deepspeed_trains_and_evaluates_in_fp32(micro, manifest, tmp_path):
+    assert check_half_precision(micro, manifest, tmp_path / "run", "bf16", steps=2)["videos"] == 16
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_half_precision_under_deepspeed_learns_on_gpus(micro, manifest, tmp_path, precision):
+    nproc = min(torch.cuda.device_count(), 2)
+    assert check_half_precision(micro, manifest, tmp_path / "run", precision, steps=150, nproc=nproc)["rouge_l"] > 30

@@ -1,0 +1,57 @@
+import pickle
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from mams_patches.runtime.hooks import Hooks
+from mams_patches.runtime.run import open_run
+from mams_patches.runtime.training.checkpoints import list_checkpoints
+from mams_patches.runtime.training.run_trainer import RunTrainer
+from mams_tools.runs import training
+from support import backbones, crashing
+from support.runs import assert_same_weights, request, train, weights_of
+
+
+def crash(how, made, number):
+    (pickled := made.out.with_name("request")).write_bytes(pickle.dumps(made))
+    command = [sys.executable, "-P", crashing.__file__, how, pickled, str(number)]
+    with made.out.with_name("log").open("w") as log:  # Not a pipe, which orphaned workers would hold open.
+        return subprocess.run(command, stdout=log, stderr=log, timeout=900).returncode, made.out.with_name(
+            "log"
+        ).read_text()
+
+
+def test_a_run_killed_mid_epoch_resumes_to_the_same_weights(micro, manifest, tmp_path):
+    settings = {"steps": 10, "batch_size": 8, "save_every": 3, "workers": 2}  # four steps an epoch
+    made = request(micro, manifest, tmp_path / "killed", resume=True, **settings)
+    status, log = crash("kill_after_step", made, 7)
+    assert status == -signal.SIGKILL, log
+    assert [checkpoint.step for checkpoint in list_checkpoints(open_run(made.out))] == [6]
+    expected = weights_of(train(micro, manifest, tmp_path / "whole", **settings))
+
+    steps = []
+    with Hooks() as hooks:
+        hooks.wrap(
+            RunTrainer, "_after_update", lambda after, self, *rest: (steps.append(self.update), after(self, *rest))
+        )
+        training.train(made)
+    assert steps == [7, 8, 9, 10]
+    assert_same_weights(weights_of(open_run(made.out)), expected)
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=() if n == "git" else pytest.mark.slow) for n in backbones.NAMES]
+)
+def test_a_run_killed_at_twenty_random_moments_always_resumes(name, manifests, tmp_path):
+    micro = backbones.micro(name)
+    settings = {"steps": 150, "save_every": 1, "calibration_clips": 2}
+    made = request(micro, manifests(micro.data), tmp_path / "killed", resume=True, **settings)
+    status, log = crash("kill_at_random", made, 20)
+    assert status == 0, log
+    assert int(log.split()[-1].split("]")[-1]) > 0, "no kill fell during a save"
+    training.train(made)
+    whole = train(micro, made.data, tmp_path / "whole", **settings | {"save_every": None})
+    assert_same_weights(weights_of(open_run(made.out)), weights_of(whole))
+    assert [path.name for path in (made.out / "checkpoints").iterdir()] == ["step-000000150"]

@@ -1,0 +1,153 @@
+"""What every backbone must do through `mams train`, `evaluate` and `caption`."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import pytest
+import torch
+
+from mams_patches.runtime.backbone import load_backbone
+from mams_patches.runtime.captioning import predict
+from mams_patches.runtime.errors import UserError
+from mams_patches.runtime.hooks import Hooks
+from mams_patches.runtime.manifest import read_manifest, write_manifest
+from mams_patches.runtime.run import open_run
+from mams_patches.runtime.training.checkpoints import chosen_checkpoint
+from mams_patches.runtime.training.run_trainer import RunTrainer
+from mams_patches.runtime.weights import load_exactly
+from mams_tools.bench.session import run_bench
+from mams_tools.runs.evaluation import Inference, evaluate, file_clips, predict_clips
+from mams_tools.runs.training import checkout_for
+from support.runs import train, weights_of
+
+METRICS = ("bleu4", "rouge_l", "cider")
+
+
+@pytest.fixture(scope="module")
+def run(micro, manifest, tmp_path_factory):
+    return train(micro, manifest, tmp_path_factory.mktemp("runs") / "with a space", steps=60)
+
+
+@pytest.fixture
+def captioner(run):
+    with load_backbone(run.backbone).open(run, checkout_for(run.backbone, None)) as opened:
+        load_exactly(opened.model, chosen_checkpoint(run).weights)
+        yield opened
+
+
+@pytest.mark.parametrize("method", ["baseline", "mams-adaptive", "mams-learned"])
+def test_the_other_methods_train_and_evaluate(micro, manifest, tmp_path, method):
+    trained = train(micro, manifest, tmp_path / "run", method, steps=2)
+    assert any(name.startswith("mams.small.") for name in weights_of(trained)) == (method != "baseline")
+    assert any(name.startswith("mams.routers.") for name in weights_of(trained)) == (method == "mams-learned")
+    result = evaluate(trained, metrics=METRICS, tokenizer="python")
+    assert (result["videos"], result["step"]) == (3, 2)
+
+
+def test_only_training_clips_reach_the_loader_and_every_parameter_the_optimiser(micro, manifest, tmp_path):
+    clips, seen = read_manifest(manifest), {}
+    absent = {"video": tmp_path / "absent.mkv"} if micro.data == "videos" else {"features": tmp_path / "absent.npy"}
+    # Held-out clips come first, where a split by position would take them, and reading one would fail.
+    held_out = [replace(clip, **absent) for clip in clips if clip.split != "train"]
+    write_manifest(tmp_path / "manifest.jsonl", held_out + clips[:16])
+
+    def engage(original, trainer, captioner, optimizer, *rest, **options):
+        optimised = [id(each) for group in optimizer.param_groups for each in group["params"]]
+        seen["twice"] = len(optimised) - len(set(optimised))
+        parameters = captioner.model.named_parameters()
+        seen["left out"] = [name for name, each in parameters if each.requires_grad and id(each) not in optimised]
+        seen["trainer"] = trainer
+        return original(trainer, captioner, optimizer, *rest, **options)
+
+    with Hooks() as hooks:
+        hooks.wrap(RunTrainer, "engage", engage)
+        train(micro, tmp_path / "manifest.jsonl", tmp_path / "run", "mams-learned", epochs=1)
+    assert len(seen.pop("trainer").loader.dataset) == sum(len(clip.captions) for clip in clips[:16])
+    assert seen == {"twice": 0, "left out": []}
+
+
+def test_a_moved_run_evaluates_and_keeps_its_results(run, tmp_path):
+    moved = open_run(shutil.copytree(run.folder, tmp_path / "elsewhere"))
+    hidden = run.folder.rename(run.folder.with_name("hidden"))
+    try:
+        result = evaluate(moved, "train", metrics=METRICS, tokenizer="python")
+    finally:
+        hidden.rename(run.folder)
+    assert result["small_share"] == 0.5  # The thresholds were calibrated on these clips.
+    assert json.loads((moved.folder / "metrics" / "train.json").read_text())["cider"] == result["cider"]
+    rows = [json.loads(line) for line in (moved.folder / "predictions" / "train.jsonl").read_text().splitlines()]
+    assert [row["id"] for row in rows] == [f"train-{index}" for index in range(16)]
+    for row in rows:
+        assert len(row["significance"]) == run.settings["frames"]
+        assert sum(row["significance"]) == pytest.approx(1, abs=1e-5)
+        valid = sum(score > 0 for score in row["significance"])
+        assert len(row["frames"]) == (valid if row["module"] == "large" else -(-valid // 2))
+    assert list(run.logs.glob("events.out.tfevents.*"))
+    assert not run.work.exists()
+
+
+def test_three_videos_on_two_ranks_score_as_in_one_process(run):
+    alone = evaluate(run, metrics=METRICS, tokenizer="python")
+    assert evaluate(run, metrics=METRICS, tokenizer="python", inference=Inference(nproc=2)) == alone
+    assert alone["videos"] == 3
+    assert alone["rouge_l"] > 0
+
+
+def test_files_are_captioned_by_the_module_that_is_asked_for(run, manifest):
+    files = [clip.video or clip.features for clip in read_manifest(manifest)[:4]]
+    routings = [{"module": "small"}, {"module": "large"}, {"inference_share": 1}]
+    results = predict_clips(run, file_clips(run, files, skip_bad=False), routings, Inference())
+    assert [{row["module"] for row in rows} for rows in results] == [{"small"}, {"large"}, {"small"}]
+    assert [row["id"] for row in results[0]] == list(map(str, files))
+
+
+def test_route_and_caption_do_not_depend_on_the_batch(captioner, manifest):
+    clips = read_manifest(manifest)[:16]
+    together = predict(captioner, clips)
+    assert {row["module"] for row in together} == {"small", "large"}
+    for clip, row in list(zip(clips, together, strict=True))[::3]:
+        (alone,) = predict(captioner, [clip])
+        assert all(alone[key] == row[key] for key in ("caption", "module", "frames"))
+
+
+def test_changing_the_caption_leaves_the_scores_unchanged(captioner, manifest):
+    probes, losses = [], []
+    captioner.model.train()
+    with Hooks() as hooks:
+        hooks.wrap(
+            captioner.model.mams.adapter, "probe", lambda probe, batch: probes.append(probe(batch)) or probes[-1]
+        )
+        for caption in ("blue water", "a yellow bird flies over the old barn"):
+            clips = [replace(clip, captions=(caption,)) for clip in read_manifest(manifest)[:4]]
+            loaded = next(iter(captioner.load(clips, with_captions=True)))
+            for module in captioner.model.children():
+                module.eval()  # The encoders' own dropout is not the point.
+            losses.append(captioner.loss(loaded).item())
+    assert losses[0] != losses[1]
+    assert torch.equal(probes[0].attention, probes[1].attention)
+    assert torch.equal(probes[0].tokens, probes[1].tokens)
+
+
+def test_mams_is_added_to_a_baseline_only_on_purpose(micro, manifest, run, tmp_path):
+    baseline = train(micro, manifest, tmp_path / "baseline", "baseline", steps=2)
+    added = train(micro, manifest, tmp_path / "added", weights=str(baseline.folder), steps=1, learning_rate=1e-12)
+    before, after = weights_of(baseline), weights_of(added)
+    assert all(torch.allclose(after[name], tensor, atol=1e-4) for name, tensor in before.items())
+    with load_backbone(added.backbone).open(added, checkout_for(added.backbone, None)) as opened:
+        load_exactly(opened.model, chosen_checkpoint(added).weights)
+        small, large = (generator.state_dict() for generator in opened.generators())
+        assert all(torch.allclose(tensor, large[name], atol=1e-4) for name, tensor in small.items())
+
+    shutil.copyfile(chosen_checkpoint(baseline).weights, chosen_checkpoint(added).weights)
+    with pytest.raises(UserError, match="has no MAMS weights"):
+        evaluate(added)
+
+
+def test_bench(micro):
+    result = run_bench(micro.name, "tiny", 1, 1, True, micro.settings, None)
+    flops = {name: variant["flops"] for name, variant in result["variants"].items()}
+    assert result["captions_equal"]
+    assert flops["fast-small"] < flops["fast"] <= flops["upstream"]
+    assert result["routing_overhead"] == flops["fast-large"] / flops["fast"] - 1 > 0
+    assert result["training_step"]["small_share"] == 0.5

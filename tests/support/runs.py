@@ -1,0 +1,41 @@
+"""Micro runs, made in the test's own process."""
+
+import torch
+
+from mams_patches.runtime.hooks import Hooks
+from mams_patches.runtime.run import open_run
+from mams_patches.runtime.training.checkpoints import chosen_checkpoint
+from mams_patches.runtime.weights import read_weights
+from mams_tools.runs import training
+from mams_tools.runs.planning import Request
+
+
+def request(micro, manifest, out, method="mams", weights=None, resume=False, **settings):
+    return Request(
+        out, manifest, micro.name, method, "tiny", 0, weights, resume=resume, settings=micro.settings | settings
+    )
+
+
+def train(*arguments, **settings):
+    made = request(*arguments, **settings)
+    training.train(made)
+    return open_run(made.out)
+
+
+def untrained(*arguments, **settings):
+    """A run folder as it is when its ranks are about to start, and the arguments that they get."""
+    started = []
+    with Hooks() as hooks:
+        hooks.replace(training, "_train_locked", lambda *given: started.append(given))
+        hooks.replace(training, "_summary", lambda run: None)
+        training.train(request(*arguments, **settings))
+    return started[0]
+
+
+def weights_of(run):
+    return read_weights(chosen_checkpoint(run).weights)
+
+
+def assert_same_weights(ours, expected):
+    assert ours.keys() == expected.keys()
+    assert [name for name in expected if not torch.equal(ours[name], expected[name])] == []
