@@ -54,7 +54,8 @@ def test_fast_path_gives_upstreams_token_ids(captioner, clips, module, beams, le
             generator, videos = captioner.generators()[0], two_slots(batch)
         found[captioner.fast] = captioner.adapter.generate(generator, videos)
 
-    assert len({caption.ids[0].index(captioner.end) for caption in found[False]}) > 1
+    lengths = {caption.ids[0].index(captioner.end) for caption in found[False]}
+    assert len(lengths) > 1 or length_penalty == 0  # Without a penalty, the shortest caption wins everywhere.
     assert [caption.ids for caption in found[True]] == [caption.ids for caption in found[False]]
     for fast, upstream in zip(found[True], found[False], strict=True):
         assert fast.log_probabilities == pytest.approx(upstream.log_probabilities, abs=1e-4)

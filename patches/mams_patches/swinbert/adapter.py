@@ -25,19 +25,15 @@ class Caption:
     log_probabilities: list[float] = field(compare=False)
 
 
-def generator_inputs(batch: Batch, words: int | None = None) -> dict[str, Tensor]:
-    """BERT's inputs, with the mask's rows and columns cut to the batch's slots, and the text cut to `words`."""
-    inputs = dict(batch.extras)
-    mask, text = inputs["attention_mask"], inputs["input_ids"].shape[1]
-    per_slot = batch.tokens.shape[2]
-    words = min(words or text, text)
-    if words < text:
-        inputs = {name: value[:, :words] for name, value in inputs.items()}
-    if words + batch.slots.shape[1] * per_slot < mask.shape[1]:
-        video = text + batch.slots[..., None] * per_slot + torch.arange(per_slot, device=mask.device)
+def generator_inputs(batch: Batch) -> dict[str, Tensor]:
+    """BERT's inputs, with the mask's rows and columns cut to the batch's slots."""
+    mask, words = batch.extras["attention_mask"], batch.extras["input_ids"].shape[1]
+    features, per_slot = batch.tokens.flatten(1, 2), batch.tokens.shape[2]
+    if words + features.shape[1] < mask.shape[1]:
+        video = words + batch.slots[..., None] * per_slot + torch.arange(per_slot, device=mask.device)
         kept = torch.cat([torch.arange(words, device=mask.device).expand(len(batch), -1), video.flatten(1)], dim=1)
         mask = mask.take_along_dim(kept[:, :, None], 1).take_along_dim(kept[:, None, :], 2)
-    return inputs | {"attention_mask": mask, "img_feats": batch.tokens.flatten(1, 2)}
+    return {**batch.extras, "attention_mask": mask, "img_feats": features}
 
 
 def embed_video(bert: Any, features: Tensor) -> Tensor:

@@ -17,7 +17,6 @@ from mams_core import Batch
 from mams_patches.runtime.backbone import Captioner
 from mams_patches.runtime.captioning import mams_of
 from mams_patches.runtime.decoding import beam_search
-from mams_patches.runtime.errors import UserError
 from mams_patches.runtime.hooks import Hooks
 from mams_patches.runtime.manifest import Clip
 from mams_patches.swinbert import compat, export
@@ -63,7 +62,6 @@ class SwinBertCaptioner(Captioner):
         self.start, self.end, self.padding, self.mask = tokenizer.convert_tokens_to_ids(
             [tokenizer.cls_token, tokenizer.sep_token, tokenizer.pad_token, tokenizer.mask_token]
         )
-        self._fixed_length: int | None = None
         self._upstream_forward = model.forward
         hooks.replace(model, "forward", self._forward)
 
@@ -92,9 +90,8 @@ class SwinBertCaptioner(Captioner):
 
     @torch.no_grad()
     def fix_length(self, steps: int) -> None:
-        if steps >= self.args.max_gen_length:
-            raise UserError(f"{steps} steps need a max_generated above {steps}, not {self.args.max_gen_length}")
-        self._fixed_length = steps + 1
+        """Call it before `load`, which makes room for the caption."""
+        self.args.max_gen_length = steps + 1
         for generator in self.generators():
             generator.get_parameter("cls.predictions.bias")[self.end] = -1e4
 
@@ -127,6 +124,8 @@ class SwinBertCaptioner(Captioner):
         with Hooks() as hooks:
             compat.keep_on_device(hooks, inputs["img_feats"].device)
             hooks.replace(self.adapter.large, "forward", lambda **given: (given,))
+            # torch's FLOP counter fails on a module that is given a view of a parameter under no_grad.
+            hooks.set(vars(self.model), "sigmoid", torch.sigmoid)
             if fused:
                 use_fused_attention(hooks, self.model.swin)
             given, *sparsity = self._upstream_forward(**inputs)
@@ -138,8 +137,7 @@ class SwinBertCaptioner(Captioner):
         is_plain = all(options[name] == 1 for name in ("num_keep_best", "num_return_sequences", "repetition_penalty"))
         if self.fast and is_plain and not options["add_od_labels"] and not options["do_sample"]:
             return self._cached_search(generator, batch, options)
-        words = None if options["add_od_labels"] else options["max_length"]
-        ids, scores = generator(**generator_inputs(batch, words), **options)
+        ids, scores = generator(**generator_inputs(batch), **options)
         per_video = ids.view(len(batch), -1, ids.shape[-1]).tolist(), scores.view(len(batch), -1).tolist()
         return [Caption(*pair) for pair in zip(*per_video, strict=True)]
 
@@ -162,6 +160,6 @@ class SwinBertCaptioner(Captioner):
         return {
             **{name: self.args[name] for name in _SEARCH_ARGUMENTS},
             **dict(tokens, mask_token_id=self.mask, is_decode=True, do_sample=False),
-            "max_length": self._fixed_length or self.args.max_gen_length,
+            "max_length": self.args.max_gen_length,
             "od_labels_start_posid": self.args.max_seq_a_length,
         }

@@ -12,7 +12,6 @@ import torch
 
 from mams_patches.runtime import flags, ranks
 from mams_patches.runtime.errors import UserError
-from mams_patches.runtime.settings import EngineSettings
 from mams_patches.swinbert.settings import STAGES, check_video_shape
 
 log = logging.getLogger(__name__)
@@ -107,8 +106,7 @@ def engine_defaults(args: Any) -> dict[str, Any]:
         "deepspeed": args.deepspeed_fp16 or args.amp_opt_level > 0,
         "fairscale": args.fairscale_fp16,
     }[engine]
-    precision = "fp16" if half and torch.cuda.is_available() else "fp32"
-    return EngineSettings(engine=engine, zero_stage=0, precision=precision).model_dump()
+    return {"engine": engine, "zero_stage": 0, "precision": "fp16" if half and torch.cuda.is_available() else "fp32"}
 
 
 def in_checkout(path: str, checkout: Path) -> Path:
