@@ -13,6 +13,7 @@ import pytest
 import torch
 
 from mams_patches.runtime.errors import UserError, exit_status
+from mams_patches.runtime.files import write_json
 from mams_patches.runtime.hooks import Hooks
 from mams_patches.runtime.script import loaded_script
 from mams_patches.runtime.video import read_frames, write_video
@@ -128,9 +129,31 @@ def test_transfer_across_frame_counts_loads_everything_only_with_the_switch(trai
     assert same(mended[WORD.replace("trans_encoder", "mams.small.0")], trained[WORD])
 
 
-def test_loading_only_the_mask_is_reported(train, saved, caplog):
+def test_image_swin_and_bert_weights_are_loaded(train, saved, flags, tmp_path):
+    trained = torch.load(saved / "model.bin")
+    image = {name.removeprefix("swin.backbone."): each for name, each in trained.items() if name.startswith("swin.")}
+    image["patch_embed.proj.weight"] = image["patch_embed.proj.weight"][:, :, 0]
+    image |= {name: each[:49] for name, each in image.items() if name.endswith("bias_table")}
+    torch.save({"model": image | {"head.bias": torch.zeros(9)}}, tmp_path / "image.pth")
+    bert = shutil.copytree(flags[2].partition("=")[2], tmp_path / "bert")
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
+    write_json(bert / "config.json", json.loads((bert / "config.json").read_text()) | sizes)
+    state = {name.removeprefix("trans_encoder."): each for name, each in trained.items() if ".img_" not in name}
+    torch.save(state, bert / "pytorch_model.bin")
+    arguments = ("--pretrained_2d", f"--mams-swin-weights={tmp_path / 'image.pth'}", "--load_partial_weights")
+
+    weights = train(*arguments, f"--model_name_or_path={bert}").weights
+    assert all(same(weights[name], trained[name]) for name in (WORD, "swin.backbone.layers.0.blocks.0.attn.qkv.weight"))
+    del state["bert.pooler.dense.bias"]
+    torch.save(state, bert / "pytorch_model.bin")
+    with pytest.raises(UserError, match="lacks 1 of BERT's tensors"):
+        train(*arguments, f"--model_name_or_path={bert}")
+
+
+def test_loading_only_the_mask_is_reported(train, saved, caplog, tmp_path):
     weights, trained = train(f"--pretrained_checkpoint={saved}").weights, torch.load(saved / "model.bin")
     assert "only the mask" in caplog.text
+    assert json.loads((tmp_path / "out/log/args.json").read_text())["model_name_or_path"].endswith("bert")
     assert same(weights[MASK], trained[MASK])
     assert not same(weights[WORD], trained[WORD])
 

@@ -17,7 +17,10 @@ from mams_patches.swinbert.settings import STAGES, check_video_shape
 log = logging.getLogger(__name__)
 NO_WEIGHTS = "none"
 # Evaluation takes these from the command line when they are typed. They say where and how to run, not what.
-_PLACES = ("data_dir", "output_dir", "model_name_or_path", "num_workers", "per_gpu_eval_batch_size")
+_PLACES = (
+    *("data_dir", "train_yaml", "output_dir", "model_name_or_path", "config_name", "tokenizer_name"),
+    *("num_workers", "per_gpu_eval_batch_size"),
+)
 _ALWAYS_CURRENT = ("device", "local_rank")
 _MODES = ("do_train", "do_eval", "do_test")
 
@@ -57,6 +60,7 @@ def evaluation_arguments(restore: Callable[[Any], Any], given: Any) -> Any:
             f"cannot read {record}; --eval_model_dir is a checkpoint folder beside its training's log folder"
         ) from None
     args = restore(given)
+    args.update({name: value for name, value in given.items() if name not in args})  # newer than the checkpoint
     if Path(trained_bert, "config.json").is_file():
         args.model_name_or_path = trained_bert
     args.output_dir = given.eval_model_dir
@@ -68,7 +72,7 @@ def evaluation_arguments(restore: Callable[[Any], Any], given: Any) -> Any:
         is_ours = name.startswith("mams_") and value is not None
         if is_ours or name in _ALWAYS_CURRENT or (name in _PLACES and name in typed):
             args[name] = value
-        elif name in typed and name not in _MODES and args.get(name, value) != value:
+        elif name in typed and name not in _MODES and args[name] != value:
             log.warning("warning: --%s is ignored; evaluation uses %r, from %s", name, args[name], record)
     return args
 

@@ -40,6 +40,8 @@ class ScriptHooks:
 
     def attach(self, model: Any) -> None:
         """Called once upstream has built `model` and loaded what it wanted."""
+        # Upstream has put --pretrained_checkpoint here, where a later evaluation would look for BERT's configuration.
+        self.args.model_name_or_path = self.bert_folder
         self.captioner = SwinBertCaptioner(self.hooks, model, self.tokenizer, self.args)
         self.captioner.fast = self.args.mams_decoder == "fast"
         self.watch.finish(lambda: attach_mams(model, self.captioner.adapter, self.config, self.args.seed))
@@ -63,7 +65,7 @@ class ScriptHooks:
     def check_arguments(self, original: Original, args: Any) -> None:
         options.check_arguments(args, self.checkout)
         self.args, self.config = args, flags.config_from(args)
-        typed_folder = args.output_dir
+        self.bert_folder, typed_folder = args.model_name_or_path, args.output_dir
         original(args)
         args.output_dir = typed_folder  # Upstream turns its spaces into underscores.
 
