@@ -87,6 +87,7 @@ class MPlug2Backbone(Backbone[MPlug2Settings]):
             tokenizer = script.BertTokenizer.from_pretrained(config["text_encoder"])
             model = build_model(config, tokenizer, Start(settings.vision_layers)).to(ranks.device())
             captioner = MPlug2Captioner(model, config, settings, functools.partial(self.read, settings))
+            compat.checkpoint_text_without_reentry(script_hooks())
             captioner.take_over_forward(script_hooks())
             attach_mams(model, captioner.adapter, run.mams, run.seed)
             yield captioner

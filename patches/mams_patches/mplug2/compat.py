@@ -1,4 +1,4 @@
-"""What mPLUG-2's caption script needs in order to start on today's stack. None of it changes a result."""
+"""What mPLUG-2's caption script needs in order to start on today's stack."""
 
 import builtins
 import functools
@@ -59,17 +59,20 @@ def run_anywhere(hooks: Hooks) -> None:
     hooks.wrap(importlib.import_module("models.model_video_caption_mplug"), "initialize_clip_video", _at_any_width)
 
 
-def checkpoint_without_reentry(hooks: Hooks) -> None:
-    """The reentrant kind hides parameters from DDP, and delivers a shared one's gradient twice."""
-    checkpoint = functools.partial(torch.utils.checkpoint.checkpoint, use_reentrant=False)
-    hooks.replace(torch.utils.checkpoint, "checkpoint", checkpoint)
+def checkpoint_vision_with_torch(hooks: Hooks) -> None:
+    """Upstream uses fairscale's wrapper, which is reentrant, and keeps all activations where that is not installed."""
 
     def checkpoint_wrapper(module: Any) -> Any:
-        forward = module.forward
-        module.forward = lambda *inputs: checkpoint(forward, *inputs) if torch.is_grad_enabled() else forward(*inputs)
+        module.forward = functools.partial(torch.utils.checkpoint.checkpoint, module.forward, use_reentrant=False)
         return module
 
     hooks.replace(importlib.import_module("models.clip_video"), "checkpoint_wrapper", checkpoint_wrapper)
+
+
+def checkpoint_text_without_reentry(hooks: Hooks) -> None:
+    """The reentrant kind hides parameters from DDP and delivers a gradient in parts. This one rounds differently."""
+    checkpoint = functools.partial(torch.utils.checkpoint.checkpoint, use_reentrant=False)
+    hooks.replace(torch.utils.checkpoint, "checkpoint", checkpoint)
 
 
 def dump_yaml(value: Any, stream: IO[str]) -> None:

@@ -41,7 +41,7 @@ def random_frames(clip: Clip, count: int, size: int | None) -> np.ndarray:
     assert clip.video is not None
     video = Video(clip.video)
     start, end = video.segment(clip.start, clip.end)
-    times = np.concatenate([[start], video.times[(video.times > start) & (video.times < end)]])
+    times = np.concatenate([[start], video.frame_times[(video.frame_times > start) & (video.frame_times < end)]])
     chosen = importlib.import_module("dataset.video_utils.utils").get_frame_indices(count, len(times), sample="rand")
     return video.frames_at(times[chosen], size).pixels
 

@@ -17,7 +17,7 @@ def install_hooks() -> None:
     run_main(compat.provide_packages, hooks)
     transformers5.restore_old_interface(hooks)
     compat.run_anywhere(hooks)
-    compat.checkpoint_without_reentry(hooks)
+    compat.checkpoint_vision_with_torch(hooks)
 
 
 def wrap_script(script: dict[str, Any]) -> None:

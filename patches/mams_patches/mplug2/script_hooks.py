@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from mams_core import without_dropout
-from mams_patches.mplug2 import clip, data, script_flags
+from mams_patches.mplug2 import clip, compat, data, script_flags
 from mams_patches.mplug2.building import Start, build_model
 from mams_patches.mplug2.captioner import MPlug2Captioner
 from mams_patches.mplug2.checkpoint import Checkpoint
@@ -90,6 +90,8 @@ class ScriptHooks:
         """Called once the weights are loaded. The engine takes the place of apex's DDP."""
         self.loading.close()
         self.args.distributed = False
+        if self.method is not None or ranks.world_size() > 1 or self.trainer.settings.engine != "torch":
+            compat.checkpoint_text_without_reentry(self.hooks)
         if not self.args.evaluate:
             self.model, self.optimizer = self.trainer.engage(self.captioner, optimizer, _NO_CLIPPING)
 

@@ -16,14 +16,14 @@ class VideoReader:
         self._video = Video(Path(path))
 
     def __len__(self) -> int:
-        return len(self._video.times)
+        return len(self._video.frame_times)
 
     def get_avg_fps(self) -> float:
         return len(self) / self._video.duration
 
     def get_batch(self, indices: Sequence[int]) -> torch.Tensor:
         """uint8 [len(indices), H, W, 3]."""
-        return torch.from_numpy(self._video.frames_at(self._video.times[list(indices)]).pixels)
+        return torch.from_numpy(self._video.frames_at(self._video.frame_times[list(indices)]).pixels)
 
 
 def provide_decord(hooks: Hooks) -> None:

@@ -42,11 +42,6 @@ class Video:
         return self._timeline.duration
 
     @property
-    def times(self) -> np.ndarray:
-        """When each frame appears, in seconds after the first."""
-        return self._timeline.times_of(np.arange(len(self._timeline.stamps)))
-
-    @property
     def frame_times(self) -> np.ndarray:
         """When each frame appears, in seconds after the first."""
         return self._timeline.times_of(np.arange(len(self._timeline.stamps)))
