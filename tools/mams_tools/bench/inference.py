@@ -7,6 +7,7 @@ import torch
 
 from mams_core import Mams, without_dropout
 from mams_patches.runtime.backbone import Captioner
+from mams_patches.runtime.hooks import Hooks
 from mams_tools.bench.meters import TensorMemory, flop_counter, spread, timed
 
 log = logging.getLogger(__name__)
@@ -33,7 +34,10 @@ def caption(captioner: Captioner, mams: Mams, loaded: Any, variant: str) -> tupl
 def compare(captioner: Captioner, mams: Mams, loaded: Any, repeats: int) -> dict[str, Any]:
     variants: dict[str, dict[str, Any]] = {}
     timings: dict[str, list[dict[str, float]]] = {name: [] for name in VARIANTS}
-    with torch.no_grad(), without_dropout(captioner.model):
+    with torch.no_grad(), without_dropout(captioner.model), Hooks() as hooks:
+        for parameter in captioner.model.parameters():
+            if parameter.requires_grad:  # The FLOP counter fails on a view of such a parameter under `no_grad`.
+                hooks.callback(parameter.requires_grad_(False).requires_grad_, True)
         for name in VARIANTS:
             log.info("warming up and counting: %s", name)
             with flop_counter() as flops, TensorMemory() as memory:

@@ -15,13 +15,14 @@ from mams_patches.runtime.errors import UserError
 from mams_patches.runtime.files import read_record, write_json
 from mams_patches.runtime.hooks import Hooks
 from mams_patches.runtime.manifest import Clip, read_manifest
-from mams_patches.runtime.run import open_run
+from mams_patches.runtime.run import is_run, open_run
 from mams_tools.demo import videos
 from mams_tools.explain.page import write_page
 from mams_tools.runs import data
 from mams_tools.runs.evaluation import Inference, cider_of_each, predict_clips, small_share
+from mams_tools.runs.launch import in_background
 from mams_tools.runs.planning import Request
-from mams_tools.runs.training import train
+from mams_tools.runs.training import is_finished, train
 
 log = logging.getLogger(__name__)
 FORMAT = 1
@@ -63,9 +64,12 @@ def run_demo(out: Path, seed: int) -> dict[str, Any]:
         hooks.set(os.environ, "MAMS_CACHE_DIR", frame_cache)
         hooks.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(1)  # The model is too small to gain from more.
-        for number, (name, (method, changes)) in enumerate(RUNS.items(), 1):
-            log.info("[%d/%d] %s", number, len(RUNS), name)
-            train(Request(out / name, manifest, "git", method, "tiny", seed, resume=True, settings=SETTINGS | changes))
+        requests = {
+            name: Request(out / name, manifest, "git", method, "tiny", seed, resume=True, settings=SETTINGS | changes)
+            for name, (method, changes) in RUNS.items()
+        }
+        _train_all(requests)
+        for name in RUNS:
             (predictions,) = predict_clips(open_run(out / name), held_out, [{}], Inference())
             methods[name] = _measure(predictions, held_out)
         learned = open_run(out / "mams-learned")
@@ -83,6 +87,23 @@ def run_demo(out: Path, seed: int) -> dict[str, Any]:
         "out": str(out),
         "page": str(out / "explain.html"),
     }
+
+
+def _train_all(requests: dict[str, Request]) -> None:
+    """The two with MAMS in this process, with progress bars, and the two without on another core."""
+    plain = [request for request in requests.values() if request.method == "baseline"]
+    with in_background(_train_each, plain[::-1]):
+        for name, request in requests.items():
+            if request not in plain:
+                log.info("training %s, and the baselines beside it", name)
+                train(request)
+    # Anything that went wrong over there happens again here, where it can be seen.
+    _train_each([each for each in plain if not (is_run(each.out) and is_finished(open_run(each.out)))])
+
+
+def _train_each(requests: Sequence[Request]) -> None:
+    for request in requests:
+        train(request)
 
 
 def _claim(out: Path, seed: int) -> None:

@@ -48,7 +48,7 @@ def _plot(x_label: str, y_label: str) -> tuple[Figure, Axes]:
 
 
 def _finish(figure: Figure, axes: Axes) -> str:
-    axes.legend(frameon=False)
+    figure.legend(frameon=False, loc="outside upper center", ncols=3)
     figure.savefig(file := io.BytesIO(), format="svg", metadata={"Date": None})
     return _data_url("image/svg+xml", file)
 

@@ -1,4 +1,4 @@
-"""Running a function on several ranks of this machine. When one fails, all stop; none outlives this process."""
+"""Running a function in other processes, none of which outlives this one. When one rank fails, all stop."""
 
 import logging
 import multiprocessing
@@ -10,8 +10,8 @@ import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, TypeVar
@@ -57,6 +57,28 @@ def run_on_ranks(count: int, function: Callable[..., T], *arguments: Any) -> T:
         _wait(processes, folder)
         result: T = pickle.loads((folder / "result").read_bytes())
         return result
+
+
+@contextmanager
+def in_background(function: Callable[..., object], *arguments: Any) -> Iterator[None]:
+    """Run `function` silently in another process, on as many threads as this one, and wait for it after the block."""
+    task = (torch.get_num_threads(), function, arguments)
+    process = multiprocessing.get_context("spawn").Process(target=_background_main, args=task)
+    process.start()
+    try:
+        yield
+        process.join()
+    finally:
+        process.kill()
+        process.join()
+
+
+def _background_main(threads: int, function: Callable[..., object], arguments: Sequence[Any]) -> None:
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    for stream in (sys.stdout, sys.stderr):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+    torch.set_num_threads(threads)
+    function(*arguments)
 
 
 def _forward(number: int, processes: Sequence[BaseProcess]) -> None:
