@@ -145,7 +145,7 @@ def test_mams_is_added_to_a_baseline_only_on_purpose(micro, manifest, run, tmp_p
 
 
 def test_bench(micro):
-    result = run_bench(micro.name, "tiny", 1, 1, True, micro.settings, None)
+    result = run_bench(micro.name, "tiny", 1, 1, True, micro.settings | micro.bench, None)
     flops = {name: variant["flops"] for name, variant in result["variants"].items()}
     assert result["captions_equal"]
     assert flops["fast-small"] < flops["fast"] <= flops["upstream"]

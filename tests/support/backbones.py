@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import pytest
@@ -24,6 +24,8 @@ class Micro:
     """Added to the tiny recipe. Dropout stays on."""
     without_dropout: dict
     """Added to those to switch off every source of noise in the model."""
+    bench: dict = field(default_factory=dict)
+    """Added to `settings` where the small module saves FLOPs only in the paper's proportions."""
 
     def arguments(self, **settings):
         assignments = (
