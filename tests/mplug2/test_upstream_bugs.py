@@ -28,6 +28,7 @@ def test_an_unreadable_training_video_is_not_skipped_or_retried(script, inputs, 
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
+        (["--config=absent.yaml"], "absent.yaml is not a file"),
         (["--accum_steps=5"], "do not fill one update"),
         (["--max_length=3"], "max_length must be above 3"),
         (["--mams-probe-text=caption"], "does nothing while MAMS is off"),
@@ -60,9 +61,8 @@ def test_the_prompt_stays_as_published_unless_fixed(script, embedded, tmp_path, 
     assert pieces(embedded[0][1]) == training[:fed]
 
 
-@pytest.mark.parametrize(
-    ("flags", "rate"), [pytest.param([], 1e-6 + 0.999e-3 / 4, marks=pytest.mark.slow), (["--mams-fix-warmup"], 1e-6)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("flags", "rate"), [([], 1e-6 + 0.999e-3 / 4), (["--mams-fix-warmup"], 1e-6)])
 def test_the_rate_dips_unless_fixed(script, inputs, tmp_path, flags, rate):
     """The last batch is number 100, after which a schedule without the dip has all but run out."""
     rows = (inputs.folder / "long.jsonl").read_text().splitlines(keepends=True)[:101]

@@ -54,6 +54,8 @@ def test_a_pretraining_checkpoint_is_renamed_and_reaches_the_small_module(script
     model = script(tmp_path, edited(as_pretrained, "module"), "--mams-method=mams", epochs=0).model
     saved = torch.load(checkpoint)["model"]
     assert all(torch.equal(tensor, saved[name]) for name, tensor in model.mams.small[0].state_dict().items())
+    with pytest.raises(UserError, match=r"missing \(text_encoder.encoder"):  # Upstream renames only for training.
+        script(tmp_path, edited(as_pretrained, "module"), "--evaluate")
 
 
 @pytest.mark.parametrize(

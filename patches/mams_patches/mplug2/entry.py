@@ -27,6 +27,8 @@ def wrap_script(script: dict[str, Any]) -> None:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     script_flags.add_flags(parser)
+    for wrapper in (script_flags.parse_args, run_main):
+        script_hooks().wrap(parser, "parse_args", wrapper)
 
 
 def attach(script: dict[str, Any], model: Any) -> None:

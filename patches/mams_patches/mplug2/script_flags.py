@@ -1,6 +1,7 @@
 """The flags that a patched mPLUG-2 has beyond those of every backbone."""
 
 import argparse
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, get_args
 
@@ -24,6 +25,14 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         if field.annotation is bool:
             kind = {"action": "store_true"}
         group.add_argument(f"--mams-{name.replace('_', '-')}", help=field.description, **kind)
+
+
+def parse_args(original: Callable[[], argparse.Namespace]) -> argparse.Namespace:
+    """The script opens its configuration before `main`, where a mistake would get a traceback."""
+    args = original()
+    if not Path(args.config).is_file():
+        raise UserError(f"--config {args.config} is not a file; upstream's are in configs_video/")
+    return args
 
 
 def switches_from(args: argparse.Namespace) -> Switches:

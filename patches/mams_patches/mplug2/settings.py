@@ -1,12 +1,12 @@
 """mPLUG-2's settings and recipes."""
 
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 import torch
-from pydantic import BaseModel, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import BaseModel, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from mams_patches.runtime.errors import UserError
-from mams_patches.runtime.settings import TrainSettings
+from mams_patches.runtime.transformer_settings import TransformerSettings
 from mams_patches.runtime.vocabulary import FROM_CAPTIONS
 
 PATCH = 14
@@ -25,17 +25,14 @@ class Switches(BaseModel):
     )
 
 
-class MPlug2Settings(TrainSettings, Switches):
+class MPlug2Settings(TransformerSettings, Switches):
     image_size: int = Field(gt=0, multiple_of=PATCH)
     read_size: PositiveInt | None = None
     randaug: bool = True
     vision_width: int = Field(gt=0, multiple_of=64)  # Upstream gives the vision encoder a head for every 64.
     vision_layers: PositiveInt
-    width: PositiveInt
-    heads: PositiveInt
     text_layers: int = Field(ge=2)
     decoder_layers: PositiveInt
-    dropout: float = Field(default=0.1, ge=0, lt=1)
     gradient_checkpointing: bool
     vocabulary: str
     vocabulary_words: PositiveInt = 3000
@@ -47,12 +44,6 @@ class MPlug2Settings(TrainSettings, Switches):
     vision_rate_factor: PositiveFloat
     weight_decay: NonNegativeFloat = 0.02
     warmup_steps: NonNegativeInt
-
-    @model_validator(mode="after")
-    def _heads_divide_width(self) -> Self:
-        if self.width % self.heads:
-            raise ValueError(f"width={self.width} must be a multiple of heads={self.heads}")
-        return self
 
 
 _TINY: dict[str, Any] = {
