@@ -168,6 +168,15 @@ def test_evaluation_keeps_mams_flags_and_names_those_that_it_ignores(main, flags
     assert len(layout.predictions(saved)) == 3  # The line list has six rows.
 
 
+def test_the_switch_to_upstreams_decoder_gives_the_same_file(main, flags, saved, loaded):
+    found = {}
+    for decoder in ("fast", "upstream"):
+        main(flags[1], "--do_eval", f"--eval_model_dir={saved}", f"--mams-decoder={decoder}")
+        assert getattr(loaded, entry.HOOKS_NAME).captioner.fast == (decoder == "fast")
+        found[decoder] = [best for (best,) in layout.predictions(saved)]
+    assert found["fast"] == [pytest.approx(row, rel=1e-4) for row in found["upstream"]]
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
