@@ -4,17 +4,16 @@ from typing import Any, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
-from mams_patches.runtime.settings import TrainSettings
+from mams_patches.runtime.transformer_settings import TransformerSettings
 
 PRETRAINED = "microsoft/git-base-vatex"
 
 
-class GitSettings(TrainSettings):
+class GitSettings(TransformerSettings):
     max_words: int = Field(ge=2, le=512)
     beams: PositiveInt = 1
     warmup: float = Field(default=0.1, ge=0, lt=1)
     weight_decay: NonNegativeFloat = 0.01
-    dropout: float = Field(default=0.1, ge=0, lt=1)
     # A pretrained model brings its own values for the rest.
     image_size: PositiveInt = 224
     patch_size: PositiveInt = 16
@@ -28,10 +27,9 @@ class GitSettings(TrainSettings):
     pixel_std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = (0.269, 0.261, 0.276)
 
     @model_validator(mode="after")
-    def _sizes_divide(self) -> Self:
-        for whole, part in (("width", "heads"), ("image_size", "patch_size")):
-            if getattr(self, whole) % getattr(self, part):
-                raise ValueError(f"{whole}={getattr(self, whole)} must be a multiple of {part}={getattr(self, part)}")
+    def _patches_tile_the_image(self) -> Self:
+        if self.image_size % self.patch_size:
+            raise ValueError(f"image_size={self.image_size} must be a multiple of patch_size={self.patch_size}")
         return self
 
 

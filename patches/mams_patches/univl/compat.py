@@ -4,15 +4,15 @@ import importlib
 import logging
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 import torch
 
 from mams_patches.runtime import ranks
-from mams_patches.runtime.errors import UserError
 from mams_patches.runtime.hooks import Hooks, is_installed
 from mams_patches.runtime.scoring import score
+from mams_patches.runtime.stand_ins.downloads import provide_download_clients, refuse_downloads
 
 log = logging.getLogger(__name__)
 
@@ -45,12 +45,8 @@ def prepare_imports(hooks: Hooks) -> None:
     hooks.set(np, "float", float)
     if not is_installed("nlgeval"):
         hooks.provide("nlgeval", NLGEval=NLGEval)
-    for package in ("boto3", "botocore", "requests"):
-        if not is_installed(package):
-            hooks.provide_unused(package)
-            if package == "botocore":
-                hooks.provide_unused("botocore.exceptions", ClientError=ConnectionError)
-    hooks.replace(importlib.import_module("modules.file_utils"), "get_from_cache", _refuse_download)
+    provide_download_clients(hooks)
+    refuse_downloads(hooks, importlib.import_module("modules.file_utils"))
 
 
 def count_ranks_as_gpus(hooks: Hooks, script: dict[str, Any], *, always: bool = False) -> None:
@@ -65,7 +61,3 @@ def count_ranks_as_gpus(hooks: Hooks, script: dict[str, Any], *, always: bool = 
         return (device if has_gpu else torch.device("cpu")), count
 
     hooks.wrap(script, "init_device", init_device)
-
-
-def _refuse_download(url: str, cache_dir: object = None) -> NoReturn:
-    raise UserError(f"UniVL would download {url}; download it yourself and give its folder")

@@ -1,38 +1,29 @@
 """UniVL's settings and recipes."""
 
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt
 
-from mams_patches.runtime.settings import TrainSettings
+from mams_patches.runtime.transformer_settings import TransformerSettings
 from mams_patches.runtime.vocabulary import FROM_CAPTIONS
 
 POSITIONS = 512  # of the text, visual and decoder embeddings; the cross encoder has twice as many
 
 
-class UniVLSettings(TrainSettings):
+class UniVLSettings(TransformerSettings):
     frames: int = Field(gt=0, le=POSITIONS)
     frame_sampling: Literal["first", "even"]
     max_words: int = Field(ge=2, le=POSITIONS)
-    width: PositiveInt
-    heads: PositiveInt
     text_layers: PositiveInt
     visual_layers: PositiveInt
     cross_layers: PositiveInt
     decoder_layers: PositiveInt
-    dropout: float = Field(default=0.1, ge=0, lt=1)
     bert_rate_factor: PositiveFloat = 1.0
     vocabulary: str
     vocabulary_words: PositiveInt = 2000
     missing_transcript: str = ""
     feature_width: PositiveInt | None = None
     feature_model: str | None = None
-
-    @model_validator(mode="after")
-    def _heads_divide_width(self) -> Self:
-        if self.width % self.heads:
-            raise ValueError(f"width={self.width} must be a multiple of heads={self.heads}")
-        return self
 
 
 _TINY: dict[str, Any] = {
