@@ -174,7 +174,7 @@ def test_the_switch_to_upstreams_decoder_gives_the_same_file(main, flags, saved,
         main(flags[1], "--do_eval", f"--eval_model_dir={saved}", f"--mams-decoder={decoder}")
         assert getattr(loaded, entry.HOOKS_NAME).captioner.fast == (decoder == "fast")
         found[decoder] = [best for (best,) in layout.predictions(saved)]
-    assert found["fast"] == [pytest.approx(row, rel=1e-4) for row in found["upstream"]]
+    assert found["fast"] == [row | {"conf": pytest.approx(row["conf"], rel=1e-4)} for row in found["upstream"]]
 
 
 @pytest.mark.parametrize(
