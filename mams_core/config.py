@@ -70,6 +70,10 @@ class MamsConfig:
             raise ConfigError("small_layers needs a copy of the generator; unset it or share_weights")
         if self.adaptive and self.router == "learned":
             raise ConfigError("router=learned trains every module on every video; it cannot be adaptive too")
+        if self.router == "learned" and self.epsilon != "auto":
+            raise ConfigError("epsilon does nothing under router=learned; use router_margin or inference_share")
+        if not self.trains_by_share and self.small_share != MamsConfig.small_share:
+            raise ConfigError("small_share needs router=significance and epsilon=auto; use inference_share")
         if self.module != "auto" and self.inference_share is not None:
             raise ConfigError("module and inference_share both decide the routing; set only one")
 
@@ -89,6 +93,10 @@ class MamsConfig:
             hint = "".join(f"; did you mean {close}?" for close in difflib.get_close_matches(name, known, 1))
             raise ConfigError(f"unknown setting {name!r}{hint}")
         return replace(self, **settings)
+
+    @property
+    def trains_by_share(self) -> bool:
+        return self.router == "significance" and self.epsilon == "auto"
 
     @property
     def module_names(self) -> tuple[str, ...]:

@@ -97,8 +97,10 @@ def test_accumulating_twice_makes_the_same_updates_at_the_same_rates_as_two_rank
     assert two_ranks["schedule"]["rates"] == rates
 
 
-def check_half_precision(micro, manifest, out, precision, **settings):
-    run = train(micro, manifest, out, engine="deepspeed", zero_stage=2, precision=precision, micro_batch=4, **settings)
+def check_half_precision(micro, manifest, out, precision, zero_stage=2, **settings):
+    run = train(
+        micro, manifest, out, engine="deepspeed", zero_stage=zero_stage, precision=precision, micro_batch=4, **settings
+    )
     weights = [tensor for name, tensor in weights_of(run).items() if name.endswith(".weight")]
     assert {tensor.dtype for tensor in weights} == {torch.float16 if precision == "fp16" else torch.bfloat16}
     return evaluate(run, "train", metrics=["rouge_l"], tokenizer="python")
@@ -111,6 +113,10 @@ def test_bf16_under_deepspeed_trains_and_evaluates_in_fp32(micro, manifest, tmp_
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
-def test_half_precision_under_deepspeed_learns_on_gpus(micro, manifest, tmp_path, precision):
+@pytest.mark.parametrize("stage", [0, 1, 2])
+def test_half_precision_under_deepspeed_learns_on_gpus(micro, manifest, tmp_path, precision, stage):
     nproc = min(torch.cuda.device_count(), 2)
-    assert check_half_precision(micro, manifest, tmp_path / "run", precision, steps=150, nproc=nproc)["rouge_l"] > 30
+    assert (
+        check_half_precision(micro, manifest, tmp_path / "run", precision, stage, steps=150, nproc=nproc)["rouge_l"]
+        > 30
+    )

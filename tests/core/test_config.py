@@ -36,6 +36,9 @@ def test_a_bad_setting_is_refused_by_name(name, value):
     [
         {"share_weights": True, "small_layers": 1},
         {"adaptive": True, "router": "learned"},
+        {"epsilon": 0.1, "router": "learned"},
+        {"small_share": 0.8, "router": "learned"},
+        {"small_share": 0.8, "epsilon": 0.1},
         {"module": "small", "inference_share": 0.2},
     ],
 )

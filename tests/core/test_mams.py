@@ -209,7 +209,7 @@ def test_the_learned_router_trains_both_modules_and_its_loss_reaches_only_itself
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("cast", ["weights", "autocast"])
 def test_half_precision_is_finite_and_close(method, dtype, cast):
-    model = build(**METHODS[method], epsilon=-1)
+    model = build(**METHODS[method], epsilon="auto" if method == "mams-learned" else -1)
     batch, noise = videos(model, lengths=[0, 1, 3, 6] * 4), model.mams.noise.get_state()
     expected = model.mams(batch).total.item()
     model.mams.noise.set_state(noise)

@@ -1,5 +1,6 @@
 """Stops, crashes and collisions of `mams train`, on the git backbone."""
 
+import contextlib
 import os
 import signal
 import sys
@@ -79,6 +80,10 @@ def assert_last_checkpoint_works(tmp_path):
 def test_a_signal_saves_and_stops(endless, tmp_path, number, nproc):
     process, _ = endless(nproc=nproc, workers=1)
     os.killpg(process.pid, number)
+    if number == signal.SIGTERM:  # Slurm signals every process, whatever its group.
+        for child in process.children(recursive=True):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                child.terminate()
     assert process.wait(120) == 128 + number
     step = list_checkpoints(open_run(tmp_path / "run"))[-1].step
     assert f"stopped and saved at step {step};" in (tmp_path / "log").read_text()
@@ -127,7 +132,7 @@ def test_sharded_engines_resume_exactly_and_evaluate_in_one_process(manifests, t
     engines = [
         {"engine": "deepspeed", "zero_stage": 1},
         {"engine": "deepspeed", "zero_stage": 2, "precision": "bf16"},
-        {"engine": "deepspeed", "zero_stage": 0},
+        {"engine": "deepspeed", "zero_stage": 0, "precision": "bf16"},
         {"engine": "fairscale"},
         {"engine": "apex"},
     ]

@@ -107,6 +107,8 @@ def test_a_run_is_never_overwritten_or_changed(command, run, manifests):
     again = ("train", "--data", manifests("videos"), "--out", run)
     assert "never overwritten" in refusal(command, *again)
     assert "has seed=0, not 1" in refusal(command, *again, "--resume", "--seed", 1)
+    assert "has weights=None" in refusal(command, *again, "--resume", "--weights", "other.bin")
+    assert "width comes with --weights" in refusal(command, *again[:-1], run / "new", "--weights", run, "--set=width=8")
     assert "has epsilon=auto, not 0.1" in refusal(command, *again, "--resume", "--set", "epsilon=0.1")
     assert json.loads(command(*again, "--resume", "--steps", 160, "--json"))["steps"] == 160
     assert {path: path.stat().st_mtime_ns for path in run.rglob("*")} == before
@@ -144,6 +146,20 @@ def test_evaluate_agrees_with_score_and_other_routings_get_their_own_files(comma
     forced = json.loads(command("evaluate", run, "--module", "small", "--tokenizer", "python", *options))
     assert (forced["small_share"], Path(forced["predictions"]).name) == (1, "test-module=small.jsonl")
     assert "module must be auto or small or large" in refusal(command, "evaluate", run, "--module", "medium")
+
+
+def test_no_result_is_lost_to_fewer_metrics_or_other_data(command, run, manifests, tmp_path):
+    moved, options = shutil.copytree(run, tmp_path / "run"), ("--tokenizer", "python", "--json", "--metrics")
+    first = json.loads(command("evaluate", moved, *options, "rouge_l"))
+    command("evaluate", moved, *options, "cider")
+    record = json.loads((moved / "run.json").read_text())
+    (moved / "run.json").write_text(json.dumps(record | {"manifests": ["gone.jsonl"]}))
+    write_manifest(
+        tmp_path / "m.jsonl", [replace(clip, split="test") for clip in read_manifest(manifests("videos"))[:5]]
+    )
+    assert json.loads(command("evaluate", moved, "--data", tmp_path / "m.jsonl", *options, "cider"))["videos"] == 5
+    kept = json.loads((moved / "metrics" / "test.json").read_text())
+    assert (kept["videos"], kept["rouge_l"]) == (3, first["rouge_l"]) and kept["cider"] > 0
 
 
 def test_caption_takes_files_and_folders_and_names_a_bad_video(command, run, manifests, tmp_path):

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 from mams_patches.runtime.backbone import load_backbone
 from mams_patches.runtime.errors import UserError
@@ -26,7 +27,7 @@ from mams_tools.runs.planning import Request, make_plan
 from mams_tools.runs.training import checkout_for, train
 from mams_tools.series.patching import apply_series
 from support.backbones import checkout_or_skip, micro, pristine_copy
-from support.runs import untrained
+from support.runs import request, untrained
 
 
 def readme_flags(dataset):
@@ -66,11 +67,11 @@ def test_the_paper_recipe_is_the_readmes(manifests, tmp_path, dataset, upstream_
 
 def test_the_paper_size_has_32_and_16_frames_under_mams_and_names_its_weights(manifests, tmp_path):
     checkout_or_skip("univl")
-    request = Request(tmp_path / "run", manifests("features"), "univl", "mams", "paper")
-    plan = make_plan(request)
+    asked = Request(tmp_path / "run", manifests("features"), "univl", "mams", "paper")
+    plan = make_plan(asked)
     assert (plan.settings.frames, plan.mams.small_slots(plan.settings.frames)) == (32, (16,))
     with pytest.raises(UserError, match=r"https://github.com/microsoft/UniVL/releases/.*univl.pretrained.bin"):
-        train(request)
+        train(asked)
     assert not any(tmp_path.iterdir())
 
 
@@ -172,3 +173,12 @@ def test_bert_base_uncased_comes_from_the_hub_in_upstreams_layout(tmp_path):
     with loaded_script(checkout_for("univl", None), SCRIPT, arguments, main=False) as script:
         ours = script.init_model(script.get_args(), "cpu", 1, 0).bert.encoder.layer[11].output.LayerNorm.weight
     assert ours.equal(read_weights(folder / "pytorch_model.bin")["bert.encoder.layer.11.output.LayerNorm.gamma"])
+
+
+@pytest.mark.parametrize(("content", "message"), [(b"junk", "damaged"), ({"bert.x": torch.ones(1)}, "does not fit")])
+def test_bad_weights_are_named_and_leave_no_run(manifests, tmp_path, content, message):
+    weights = tmp_path / "weights.bin"
+    weights.write_bytes(content) if isinstance(content, bytes) else torch.save(content, weights)
+    with pytest.raises(UserError, match=message):
+        train(request(micro("univl"), manifests("features"), tmp_path / "run", weights=str(weights)))
+    assert list(tmp_path.iterdir()) == [weights]

@@ -121,6 +121,7 @@ def _with_mams(base: Any) -> type:
         ids = torch.nn.utils.rnn.pad_sequence(sequences, batch_first=True, padding_value=self.config.pad_token_id)
         return (ids, [result.route for result in results]) if with_routes else ids
 
-    members = {"forward": forward, "generate": generate, "save_pretrained": save}
+    members: dict[str, Any] = {"forward": forward, "generate": generate, "save_pretrained": save}
+    members["accepts_loss_kwargs"] = False  # The loss is a mean, so transformers' Trainer must scale it itself.
     # transformers looks things up by a model's class name and module.
     return type(base.__name__, (base,), {**members, "__module__": base.__module__})

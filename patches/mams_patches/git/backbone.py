@@ -26,6 +26,7 @@ _CLIP = 1.0
 
 class GitBackbone(Backbone[GitSettings]):
     settings_type = GitSettings
+    asset_settings = ("vocabulary_words", "width", "heads", "layers", "vision_layers", "image_size", "patch_size")
     weights_set_the_size = True
 
     def recipe(self, size: str, method: str, dataset: str | None) -> dict[str, Any]:

@@ -80,6 +80,8 @@ class Backbone(ABC, Generic[SettingsT]):
     frames_per_slot = 1
     packages: tuple[str, ...] = ()
     """The imports that the backbone's extra provides."""
+    asset_settings: tuple[str, ...] = ("vocabulary", "vocabulary_words")
+    """The settings that only `write_assets` reads. A run that inherits another's assets cannot change them."""
     weights_set_the_size = False
     """Whether `--weights` brings its own architecture, and so wants the fine-tuning recipe even without a GPU."""
     bench_settings: Mapping[str, Any] = MappingProxyType({})

@@ -4,6 +4,7 @@ import atexit
 import os
 import socket
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -56,14 +57,13 @@ def start_process_group() -> None:
         backend = "nccl"
     if int(os.environ.get("LOCAL_WORLD_SIZE", os.environ.get("LOCAL_SIZE", 1))) == world_size():
         keep_gloo_on_loopback(os.environ)
-    if store := os.environ.get("MAMS_RENDEZVOUS"):
-        distributed.init_process_group(
-            backend, store=distributed.FileStore(store, world_size()), rank=rank(), world_size=world_size()
-        )
-    elif "MASTER_ADDR" in os.environ and "RANK" in os.environ:
-        distributed.init_process_group(backend)
-    else:
-        distributed.init_process_group(backend, store=distributed.HashStore(), rank=0, world_size=1)
+    meeting: dict[str, Any] = {}
+    if path := os.environ.get("MAMS_RENDEZVOUS"):
+        meeting = {"store": distributed.FileStore(path, world_size()), "rank": rank(), "world_size": world_size()}
+    elif "MASTER_ADDR" not in os.environ or "RANK" not in os.environ:
+        meeting = {"store": distributed.HashStore(), "rank": 0, "world_size": 1}
+    # The others wait while the first rank calibrates, or runs upstream's evaluation; NCCL allows ten minutes.
+    distributed.init_process_group(backend, timeout=timedelta(hours=2), **meeting)
     atexit.register(lambda: distributed.destroy_process_group() if distributed.is_initialized() else None)
 
 

@@ -3,7 +3,6 @@
 import fnmatch
 import json
 import logging
-import pickle
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
@@ -51,7 +50,7 @@ def read_weights(path: Path) -> dict[str, Tensor]:
                 state = {name: stored.get_tensor(name) for name in stored.keys()}  # noqa: SIM118
                 aliases = json.loads((stored.metadata() or {}).get("aliases", "{}"))
             state.update({name: state[owner] for name, owner in aliases.items()})
-    except (SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, KeyError, IndexError) as error:
+    except Exception as error:  # The unpickler raises whatever the damaged bytes lead it to.
         raise UserError(f"{path} is damaged, or holds more than tensors ({type(error).__name__})") from error
     if not isinstance(state, dict):
         raise UserError(f"{path} holds a {type(state).__name__}, not named weights")

@@ -33,6 +33,7 @@ _S3D_WIDTH = 1024  # of the features that upstream publishes
 
 class UniVLBackbone(Backbone[UniVLSettings]):
     settings_type = UniVLSettings
+    asset_settings = (*Backbone.asset_settings, "width", "heads", "dropout", "feature_width")
     packages = ("pandas",)
     bench_settings = MappingProxyType({"frames": 96})
 

@@ -9,11 +9,11 @@ from typing import Any
 from mams_patches.runtime.backbone import load_backbone
 from mams_patches.runtime.captioning import Prediction, mams_of, predict
 from mams_patches.runtime.errors import UserError
-from mams_patches.runtime.files import write_json, write_json_lines
+from mams_patches.runtime.files import read_record, write_json, write_json_lines
 from mams_patches.runtime.manifest import Clip, read_manifest
 from mams_patches.runtime.run import Run
 from mams_patches.runtime.scoring import METRICS, score
-from mams_patches.runtime.training.checkpoints import chosen_checkpoint
+from mams_patches.runtime.training.checkpoints import Checkpoint, chosen_checkpoint
 from mams_patches.runtime.video import find_videos
 from mams_patches.runtime.weights import load_exactly
 from mams_tools.runs import data
@@ -21,6 +21,7 @@ from mams_tools.runs.launch import check_rank_count, run_on_ranks
 from mams_tools.runs.training import checkout_for, is_finished
 
 log = logging.getLogger(__name__)
+_FORMAT = 1
 Routing = Mapping[str, Any]
 """Changes to the routing at inference: `module` or `inference_share`."""
 
@@ -35,15 +36,19 @@ class Inference:
 
 
 def predict_clips(
-    run: Run, clips: Sequence[Clip], routings: Sequence[Routing], inference: Inference
+    run: Run,
+    clips: Sequence[Clip],
+    routings: Sequence[Routing],
+    inference: Inference,
+    checkpoint: Checkpoint | None = None,
 ) -> list[list[Prediction]]:
-    """The predictions of the run's chosen checkpoint, under each of `routings`."""
+    """The predictions of `checkpoint`, by default the run's chosen one, under each of `routings`."""
     for routing in filter(None, routings):
         if run.mams is None:
             raise UserError(f"{run.folder} is a baseline and has one module; leave out --module and --small-share")
         run.mams.updated(**_replacing(routing))
     check_rank_count(inference.nproc)
-    checkpoint = chosen_checkpoint(run)
+    checkpoint = checkpoint or chosen_checkpoint(run)
     if not is_finished(run):
         log.warning("warning: %s has not finished training; using step %d", run.folder, checkpoint.step)
     inference = replace(inference, checkout=checkout_for(run.backbone, inference.checkout))
@@ -116,7 +121,8 @@ def evaluate(
         raise UserError(f"unknown metric {unknown[0]!r}; choose from {', '.join(METRICS)}")
     routing = routing or {}
     clips, skipped = split_clips(run, split, manifest, skip_bad)
-    (predictions,) = predict_clips(run, clips, [routing], inference or Inference())
+    checkpoint = chosen_checkpoint(run)
+    (predictions,) = predict_clips(run, clips, [routing], inference or Inference(), checkpoint)
     # Other data or another routing gets its own files, so that it cannot replace the run's own result.
     other_data = [] if manifest is None or _is_own_manifest(run, manifest) else [data.digest(clips)[:8]]
     name = "-".join([split, *other_data, *(f"{key}={value}" for key, value in routing.items())])
@@ -128,23 +134,28 @@ def evaluate(
     for note in scores.notes:
         log.warning(note)
     result = {
-        "format": 1,
+        "format": _FORMAT,
         **{metric: scores.values.get(metric) for metric in METRICS},
         "small_share": small_share(predictions),
         "split": split,
         "videos": len(clips),
         "skipped": skipped,
-        "step": chosen_checkpoint(run).step,
-        "tokenizer": tokenizer,
+        "step": checkpoint.step,
+        "tokenizer": scores.tokenizer,
         "notes": list(scores.notes),
     }
-    write_json(run.folder / "metrics" / f"{name}.json", result)
+    metrics_file = run.folder / "metrics" / f"{name}.json"
+    write_json(metrics_file, _with_earlier_metrics(result, metrics_file))
     return result | {"predictions": str(predictions_file)}
 
 
 def _is_own_manifest(run: Run, manifest: Path) -> bool:
-    """Also true when the run's own is gone, and `manifest` says where it went."""
-    try:
-        return run.manifest() == manifest.resolve()
-    except UserError:
-        return True
+    return manifest.resolve() in {(run.folder / place).resolve() for place in run.manifests}
+
+
+def _with_earlier_metrics(result: dict[str, Any], path: Path) -> dict[str, Any]:
+    """Asking again for fewer metrics of the same predictions must not lose the others."""
+    earlier = read_record(path, _FORMAT) if path.is_file() else {}
+    if any(earlier.get(key) != result[key] for key in ("step", "videos", "tokenizer")):
+        return result
+    return result | {metric: earlier.get(metric) for metric in METRICS if result[metric] is None}

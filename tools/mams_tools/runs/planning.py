@@ -61,9 +61,10 @@ def make_plan(request: Request) -> Plan:
 
     dataset = request.settings.get("dataset")
     values = backbone.recipe(size, method, dataset)
-    if size == "paper" and method != "baseline" and dataset in _TABLE_5_SHARES:
-        values.setdefault("small_share", _TABLE_5_SHARES[dataset])
     if parent:
+        for key in backbone.asset_settings:
+            if request.settings.get(key, parent.settings.get(key)) != parent.settings.get(key):
+                raise UserError(f"{key} comes with --weights {request.weights}, and stays {parent.settings.get(key)}")
         values |= {key: value for key, value in parent.settings.items() if key not in TrainSettings.model_fields}
         values["frames"] = parent.settings["frames"]
     values |= request.settings
@@ -75,6 +76,8 @@ def make_plan(request: Request) -> Plan:
     config = None
     if method != "baseline":
         config = MamsConfig.for_method(method, **of_method)
+        if size == "paper" and dataset in _TABLE_5_SHARES and config.trains_by_share and "small_share" not in of_method:
+            config = config.updated(small_share=_TABLE_5_SHARES[dataset])
         config.small_slots(settings.frames // backbone.frames_per_slot, backbone.frames_per_slot)
     elif of_method:
         raise UserError(f"{next(iter(of_method))} is a setting of MAMS, and does nothing under --method baseline")
@@ -94,9 +97,18 @@ def check_same_run(request: Request, run: Run) -> None:
     for option in ("backbone", "method", "size", "seed"):
         if getattr(request, option) is not None:
             asked[option], recorded[option] = getattr(request, option), getattr(run, option)
+    if request.weights is not None and not _began_from(run, request.weights):
+        asked["weights"], recorded["weights"] = request.weights, run.weights
     for key, value in asked.items():
         if value != recorded[key]:
             raise UserError(f"{run.folder} has {key}={recorded[key]}, not {value}; a changed run needs a new --out")
+
+
+def _began_from(run: Run, weights: str) -> bool:
+    """`weights` is a hub name, a file, or a folder; a run records the checkpoint that it took from another run."""
+    return run.weights is not None and (
+        run.weights == weights or Path(run.weights).is_relative_to(Path(weights).resolve())
+    )
 
 
 def _default_size(backbone: Backbone[Any], weights: str | None) -> str:

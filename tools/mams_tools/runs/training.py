@@ -37,8 +37,9 @@ def is_finished(run: Run) -> bool:
 
 
 def train(request: Request) -> dict[str, Any]:
-    """Start or resume a run and train it to its end. All that can be refused is refused before the folder exists."""
-    if request.resume and is_run(request.out):
+    """Start or resume a run and train it to its end."""
+    is_new = not (request.resume and is_run(request.out))
+    if not is_new:
         run = open_run(request.out)
         check_same_run(request, run)
         if is_finished(run):
@@ -60,8 +61,14 @@ def train(request: Request) -> dict[str, Any]:
         train_clips, val_clips = _clips(plan.backbone, plan.settings, request.data)
         run = create_run(request, plan, train_clips, data.digest([*train_clips, *val_clips]))
     with run.locked():
-        if not is_finished(run):
-            _train_locked(run, train_clips, val_clips, checkout)
+        try:
+            if not is_finished(run):
+                _train_locked(run, train_clips, val_clips, checkout)
+        except UserError:
+            # Weights that do not fit show only now, and the mended command should not find its --out taken.
+            if is_new and not checkpoints.list_checkpoints(run):
+                shutil.rmtree(run.folder)
+            raise
     return _summary(run)
 
 

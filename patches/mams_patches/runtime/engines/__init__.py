@@ -1,6 +1,7 @@
 """Engines compute a training step and share it between ranks, under any backbone's own loop."""
 
 import logging
+import os
 
 import torch
 from torch import nn
@@ -23,7 +24,11 @@ def check_engine(settings: EngineSettings) -> None:
         raise UserError("fairscale cannot scale an fp16 loss on this torch; use precision=bf16 or another engine")
     if precision == "fp16" and not torch.cuda.is_available():
         raise UserError("precision=fp16 needs a GPU; use bf16 or fp32")
-    if precision == "bf16" and torch.cuda.is_available() and not torch.cuda.is_bf16_supported():
+    if (
+        precision == "bf16"
+        and torch.cuda.is_available()
+        and not torch.cuda.is_bf16_supported(including_emulation=False)
+    ):
         raise UserError("this GPU has no bf16; use precision=fp16 or fp32")
 
 
@@ -32,6 +37,8 @@ def make_engine(settings: EngineSettings, model: nn.Module, optimizer: torch.opt
     check_engine(settings)
     kind: type[Engine] = TorchEngine
     if settings.engine == "deepspeed":
+        if not torch.cuda.is_available():
+            os.environ.setdefault("DS_ACCELERATOR", "cpu")  # On a Mac it would move the model to a device of its own.
         from mams_patches.runtime.engines.zero import DeepSpeedEngine
 
         kind = DeepSpeedEngine

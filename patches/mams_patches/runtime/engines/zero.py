@@ -49,6 +49,8 @@ class DeepSpeedEngine(Engine):
         }
         model = _Autocast(self.model, precision)
         engine: nn.Module = deepspeed.initialize(model=model, optimizer=self.optimizer, config=config)[0]
+        if stage == 0:
+            self.optimizer.state.clear()  # In half precision it takes a trial step, which would shift a schedule.
         return engine
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:

@@ -2,6 +2,8 @@
 
 import os
 import random
+import signal
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -84,12 +86,23 @@ def epoch_loader(
         num_workers=settings.workers,
         collate_fn=upstream.collate_fn,
         pin_memory=upstream.pin_memory and torch.cuda.is_available(),
-        worker_init_fn=_leave_process_group,
+        # Only a forked worker inherits the hooks, and fork is not every Python's default.
+        multiprocessing_context="fork" if settings.workers and hasattr(os, "fork") else None,
+        worker_init_fn=_outlast_stop_signals,
         generator=shuffler.manual_seed(derived_seed(seed, epoch, ranks.rank())),
     )
 
 
-def _leave_process_group(worker: int) -> None:
-    """Ctrl-C goes to a whole process group, and the workers must last until the checkpoint is saved."""
+def _outlast_stop_signals(worker: int) -> None:
+    """Ctrl-C and Slurm signal every process of a job, but the workers must last until the checkpoint is saved."""
     if hasattr(os, "setpgrp"):
         os.setpgrp()
+    if hasattr(signal, "sigwaitinfo"):
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        threading.Thread(target=_exit_when_the_parent_asks, args=(os.getppid(),), daemon=True).start()
+
+
+def _exit_when_the_parent_asks(parent: int) -> None:
+    while signal.sigwaitinfo([signal.SIGTERM]).si_pid != parent:
+        continue
+    os._exit(0)

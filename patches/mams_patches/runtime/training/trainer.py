@@ -18,6 +18,8 @@ from mams_patches.runtime.settings import EngineSettings
 from mams_patches.runtime.training.monitor import Monitor
 from mams_patches.runtime.training.proxies import ModelProxy, OptimizerProxy
 
+_FP16_PATIENCE = 20  # steps in a row that the loss scaler may skip because the loss itself is not finite
+
 run_trainer: ContextVar["Trainer | None"] = ContextVar("run_trainer", default=None)
 """Set while `mams train` runs a script. The script's hooks then use it, and do not make a `Trainer` of their own."""
 
@@ -56,6 +58,7 @@ class Trainer:
         self.micro_batch = 0
         """The place in its epoch of the batch that the loop holds. A resumed epoch does not start at 0."""
         self._stepped = False
+        self._bad_steps = 0
 
     def watch(self, loader: Any) -> Epochs:
         self.loader = loader
@@ -93,7 +96,8 @@ class Trainer:
         self.update += 1
         tallies, requests = zip(*ranks.gather((self.monitor.take_pending(), self._stop_request())), strict=True)
         loss = self.monitor.show_update(self.update, tallies)
-        if not math.isfinite(loss) and self.settings.precision != "fp16":
+        self._bad_steps = 0 if math.isfinite(loss) else self._bad_steps + 1
+        if self._bad_steps > (_FP16_PATIENCE if self.settings.precision == "fp16" else 0):
             raise TrainingError(f"the loss became {loss} at step {self.update}; try a lower learning_rate")
         self._after_update(max(requests))
 
