@@ -48,6 +48,11 @@ def manifests(tmp_path_factory):
     return functools.cache(lambda kind: make_manifest(tmp_path_factory.mktemp(kind), kind))
 
 
+def pytest_configure(config):
+    if config.option.markexpr != "gpu":  # The other tests start more ranks than a machine may have GPUs.
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 def pytest_terminal_summary(terminalreporter):
     reasons = (str(report.longrepr[-1]) for report in terminalreporter.stats.get("skipped", ()))
     names = sorted({reason.split(NO_CHECKOUT)[1].split(";")[0] for reason in reasons if NO_CHECKOUT in reason})

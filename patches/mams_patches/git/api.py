@@ -38,7 +38,8 @@ def attach(model: Any, config: MamsConfig | None = None, *, seed: int = 0) -> An
     attach_mams(model, GitAdapter(model), config or MamsConfig(), seed)
     model.mams.train(model.training)
     # A subclass, and not patched methods, so that a deep copy of the model uses its own MAMS.
-    model.__class__ = _with_mams(type(model))
+    plain: type = type(model)
+    model.__class__ = _with_mams(plain)
     return model
 
 
@@ -62,7 +63,7 @@ def save(model: Any, folder: str | os.PathLike[str], **options: Any) -> None:
     large = {name: tensor for name, tensor in model.state_dict().items() if not name.startswith("mams.")}
     with Hooks() as hooks:
         hooks.replace(model, "mams", torch.nn.Module())
-        type(model).__base__.save_pretrained(model, folder, **{**options, "state_dict": large})
+        model.__class__.__base__.save_pretrained(model, folder, **{**options, "state_dict": large})
     save_weights(mams.state_dict(), folder / WEIGHTS_FILE)
     write_json(folder / CONFIG_FILE, {"format": FORMAT, "config": asdict(mams.config)})
 

@@ -1,8 +1,6 @@
 """What UniVL's caption script needs in order to start on today's stack. None of it changes a result."""
 
 import importlib
-import logging
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,10 +9,8 @@ import torch
 
 from mams_patches.runtime import ranks
 from mams_patches.runtime.hooks import Hooks, is_installed
-from mams_patches.runtime.scoring import score
+from mams_patches.runtime.scoring.coco_names import coco_scores
 from mams_patches.runtime.stand_ins.downloads import provide_download_clients, refuse_downloads
-
-log = logging.getLogger(__name__)
 
 
 class NLGEval:
@@ -25,18 +21,7 @@ class NLGEval:
 
     def compute_metrics(self, ref_list: Sequence[Sequence[str]], hyp_list: Sequence[str]) -> dict[str, float]:
         """`ref_list[k][i]` is the k-th reference of `hyp_list[i]`."""
-        ids = [str(index) for index in range(len(hyp_list))]
-        references = dict(zip(ids, zip(*ref_list, strict=True), strict=True))
-        scores = score(dict(zip(ids, hyp_list, strict=True)), references, tokenizer="none")
-        for note in scores.notes:
-            log.warning(note)
-        named = {
-            "METEOR": scores.values["meteor"],
-            "ROUGE_L": scores.values["rouge_l"],
-            "CIDEr": scores.values["cider"],
-        }
-        named |= {f"Bleu_{order}": value for order, value in enumerate(scores.bleu or (), 1)}
-        return {name: math.nan if value is None else value / 100 for name, value in named.items()}
+        return coco_scores(hyp_list, list(zip(*ref_list, strict=True)), "none")
 
 
 def prepare_imports(hooks: Hooks) -> None:
