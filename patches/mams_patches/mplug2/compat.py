@@ -10,6 +10,7 @@ from typing import IO, Any
 
 import torch
 import torch.utils.checkpoint
+from PIL import Image, ImageFile
 from torch import nn
 
 from mams_patches.runtime import ranks
@@ -39,6 +40,8 @@ def provide_packages(hooks: Hooks) -> None:
     # transformers looks for optional packages as it loads, and must not find the stand-ins.
     importlib.import_module("transformers.modeling_utils")
     hooks.enter_context(warnings.catch_warnings())  # The script silences all warnings.
+    for module, name in ((ImageFile, "LOAD_TRUNCATED_IMAGES"), (Image, "MAX_IMAGE_PIXELS")):
+        hooks.replace(module, name, getattr(module, name))  # Its data sets change these at import.
     hooks.provide("ruamel_yaml", Loader=None, load=_load_yaml, dump=dump_yaml)
     provide_decord(hooks)
     if not is_installed("language_evaluation"):
