@@ -30,6 +30,7 @@ class MamsConfig:
     gumbel_input: Literal["log", "raw"] = "log"
     gumbel_temperature: float = 1.0
     inference_selection: Literal["top", "spread", "gumbel"] = "top"
+    random_frames: bool = False
 
     router: Literal["significance", "learned"] = "significance"
     epsilon: float | Literal["auto"] = "auto"

@@ -204,6 +204,9 @@ class Mams(nn.Module):
         else:
             margins = kept_scores - fractions
         margins = margins.masked_fill(~batch.valid.any(-1, keepdim=True), -torch.inf)
+        if self.config.random_frames:  # After the margins, so that this control leaves the routing as it is.
+            noise = gumbel_noise(scores, self.noise)
+            selections = [select_top(noise, batch.valid, size) for size in self.sizes]
         return _Survey(scores, selections, kept_scores, fractions, margins)
 
     def _select(self, scores: Tensor, valid: Tensor) -> list[Selection]:

@@ -222,3 +222,20 @@ def test_half_precision_is_finite_and_close(method, dtype, cast):
     assert all(
         parameter.grad.isfinite().all() for parameter in [*model.mams.parameters(), *model.generator.parameters()]
     )
+
+
+def test_random_frames_change_what_the_small_module_reads_and_not_who_goes_there():
+    routes = {}
+    for random_frames in (False, True):
+        model = build(random_frames=random_frames).eval()
+        batch = videos(model, lengths=[SLOTS, 4] * 100)
+        model.mams.calibrate([batch])
+        routes[random_frames], _ = model.mams.dispatch(batch)
+    assert [route.module for route in routes[True]] == [route.module for route in routes[False]]
+    small = [
+        (ours.frames, top.frames)
+        for ours, top in zip(*map(routes.get, (True, False)), strict=True)
+        if ours.module == "small"
+    ]
+    assert all(len(ours) == len(top) and max(ours) < 2 * len(top) for ours, top in small)
+    assert sum(ours == top for ours, top in small) < len(small) / 3
