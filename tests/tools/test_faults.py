@@ -158,4 +158,5 @@ def test_the_best_on_val_and_the_last_are_kept(manifests, tmp_path):
         hooks.wrap(RunTrainer, "_validate", lambda validate, trainer: validate(trainer) * 0 + next(scores))
         run = train(MICRO, manifests("videos"), tmp_path / "run", epochs=4, save_every=3, checkpoint="best")
     assert [(each.step, each.val_score) for each in list_checkpoints(run)] == [(8, 9.0), (16, 8.0)]
+    assert not list(run.checkpoints.rglob("rank-*.pt"))  # Nothing resumes from the best, so it is only weights.
     assert evaluate(run, metrics=["cider"], tokenizer="python")["step"] == 8

@@ -75,5 +75,8 @@ def prune(run: Run) -> None:
     for checkpoint in checkpoints[:-1]:
         if checkpoint != best_checkpoint(checkpoints):
             checkpoint.folder.rename(run.checkpoints / f"partial-old-{checkpoint.step}")
+        else:  # Only the last is ever resumed, and each rank's state can be thrice the weights.
+            for state in list(checkpoint.folder.glob("rank-*.pt")):
+                state.unlink()
     for leftover in list(run.checkpoints.glob("partial-*")):
         shutil.rmtree(leftover)
