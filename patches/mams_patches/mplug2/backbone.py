@@ -18,6 +18,7 @@ from mams_patches.runtime.backbone import Backbone, Captioner
 from mams_patches.runtime.captioning import attach_mams
 from mams_patches.runtime.errors import UserError
 from mams_patches.runtime.flags import flags_for
+from mams_patches.runtime.hooks import Hooks
 from mams_patches.runtime.manifest import Clip
 from mams_patches.runtime.run import Run
 from mams_patches.runtime.script import loaded_script, script_hooks
@@ -91,6 +92,12 @@ class MPlug2Backbone(Backbone[MPlug2Settings]):
             captioner.take_over_forward(script_hooks())
             attach_mams(model, captioner.adapter, run.mams, run.seed)
             yield captioner
+
+    def load_upstream_weights(self, captioner: Captioner, settings: MPlug2Settings, weights: Path) -> None:
+        checkpoint = Checkpoint(weights)
+        with Hooks() as hooks:
+            checkpoint.hand_to_script(hooks, captioner.model, settings.ignore_weights, from_baseline=False)
+            captioner.model.load_state_dict(checkpoint.state, strict=False)
 
 
 def _check_weights(settings: MPlug2Settings, weights: Path) -> None:

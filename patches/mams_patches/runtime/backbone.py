@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 
 import numpy as np
 from torch import Tensor, nn
@@ -21,8 +21,10 @@ from mams_patches.runtime.hooks import is_installed
 from mams_patches.runtime.manifest import Clip
 from mams_patches.runtime.prefetch import prefetched
 from mams_patches.runtime.run import Run
+from mams_patches.runtime.scoring.corpus import Tokenizer
 from mams_patches.runtime.settings import TrainSettings
 from mams_patches.runtime.video import read_frames, write_video
+from mams_patches.runtime.weights import load_exactly
 
 if TYPE_CHECKING:
     from mams_patches.runtime.training.run_trainer import RunTrainer
@@ -78,6 +80,9 @@ class Captioner(ABC):
 class Backbone(ABC, Generic[SettingsT]):
     settings_type: type[SettingsT]
     frames_per_slot = 1
+    reads: Literal["video", "features"] = "video"
+    tokenizer: Tokenizer = "ptb"
+    """The one that upstream scores with."""
     packages: tuple[str, ...] = ()
     """The imports that the backbone's extra provides."""
     asset_settings: tuple[str, ...] = ("vocabulary", "vocabulary_words")
@@ -106,6 +111,18 @@ class Backbone(ABC, Generic[SettingsT]):
 
     def export(self, run: Run, clips: Sequence[Clip]) -> None:
         """Write the training clips into `run.work` as upstream expects them, once, before the ranks start."""
+
+    def reference_text(self, caption: str, dataset: str) -> str:
+        """A reference caption as upstream hands it to its scorer."""
+        return caption
+
+    def fit_to_upstream_weights(self, settings: SettingsT, weights: Path) -> SettingsT:
+        """`settings` with whatever a captioning checkpoint in upstream's format decides."""
+        return settings
+
+    def load_upstream_weights(self, captioner: Captioner, settings: SettingsT, weights: Path) -> None:
+        """Load such a checkpoint into a baseline, accounting for every tensor."""
+        load_exactly(captioner.model, weights)
 
     def bench_clip(self, settings: SettingsT, stem: Path, random: np.random.Generator) -> Clip:
         """Write a clip of noise that fills the model's input, in a file whose name starts with `stem`."""
@@ -154,10 +171,16 @@ def backbone_names() -> list[str]:
     return [each.name for each in packages if each.name != "runtime" and (root / each.name / "backbone.py").is_file()]
 
 
-def load_backbone(name: str) -> Backbone[Any]:
+def describe_backbone(name: str) -> Backbone[Any]:
+    """Enough for its settings and recipes, which need none of its packages."""
     if name not in backbone_names():
         raise UserError(f"unknown backbone {name!r}; choose from {', '.join(backbone_names())}")
     backbone: Backbone[Any] = importlib.import_module(f"mams_patches.{name}.backbone").BACKBONE
+    return backbone
+
+
+def load_backbone(name: str) -> Backbone[Any]:
+    backbone = describe_backbone(name)
     if missing := [package for package in backbone.packages if not is_installed(package)]:
         raise UserError(f"{name} needs {', '.join(missing)}; in the mams folder, run: pip install '.[{name}]'")
     return backbone

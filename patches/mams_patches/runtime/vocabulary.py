@@ -12,12 +12,17 @@ from mams_patches.runtime.files import write_text
 FROM_CAPTIONS = "captions"
 # The ids of bert-base-uncased, which some upstreams hard-code.
 _SPECIAL = ["[PAD]", *(f"[unused{n}]" for n in range(99)), "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+_NORMALIZER, _SPLITTER = normalizers.BertNormalizer(lowercase=True), pre_tokenizers.BertPreTokenizer()
+
+
+def bert_words(text: str) -> list[str]:
+    """What uncased BERT cuts into word pieces: lower case, without accents, and with punctuation apart."""
+    return [word for word, _ in _SPLITTER.pre_tokenize_str(_NORMALIZER.normalize_str(text))]
 
 
 def build_vocabulary(texts: Iterable[str], words: int) -> list[str]:
     """The commonest `words`, and single characters that spell the rest."""
-    normalizer, splitter = normalizers.BertNormalizer(lowercase=True), pre_tokenizers.BertPreTokenizer()
-    counts = Counter(word for text in texts for word, _ in splitter.pre_tokenize_str(normalizer.normalize_str(text)))
+    counts = Counter(word for text in texts for word in bert_words(text))
     common = sorted(counts, key=lambda word: (-counts[word], word))[:words]
     letters = sorted({letter for word in counts for letter in word})
     return list(dict.fromkeys([*_SPECIAL, *common, *letters, *(f"##{letter}" for letter in letters)]))

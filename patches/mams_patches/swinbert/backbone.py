@@ -1,6 +1,7 @@
 """SwinBERT for the `mams` commands. Upstream's `run_caption_VidSwinBert.py` trains."""
 
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,9 +19,17 @@ from mams_patches.runtime.training.run_trainer import RunTrainer
 from mams_patches.runtime.vocabulary import write_vocabulary
 from mams_patches.runtime.weights import read_weights
 from mams_patches.swinbert import entry, export
+from mams_patches.swinbert.checkpoint import MASK
 from mams_patches.swinbert.encoders import VIDEO_SWIN_HOME
 from mams_patches.swinbert.options import NO_WEIGHTS
-from mams_patches.swinbert.settings import FRAMES_PER_SLOT, FROM_CHECKOUT, POSITIONS, SwinBertSettings, recipe
+from mams_patches.swinbert.settings import (
+    FRAMES_PER_SLOT,
+    FROM_CHECKOUT,
+    PIXELS_PER_TOKEN,
+    POSITIONS,
+    SwinBertSettings,
+    recipe,
+)
 
 SCRIPT = "src/tasks/run_caption_VidSwinBert.py"
 _KINETICS = "swin_base_patch244_window877_kinetics600_22k.pth"
@@ -108,6 +117,15 @@ class SwinBertBackbone(Backbone[SwinBertSettings]):
             model.to(ranks.device())
             hooks.captioner.read = functools.partial(self.read, self.settings(run))
             yield hooks.captioner
+
+    def fit_to_upstream_weights(self, settings: SwinBertSettings, weights: Path) -> SwinBertSettings:
+        """The released checkpoints differ in their frames, which the size of the learnable mask gives away."""
+        if not _is_whole_model(weights):
+            raise UserError(f"--weights {weights} is Video Swin's checkpoint, which cannot caption; give a model.bin")
+        if (mask := read_weights(weights).get(MASK)) is None:
+            return settings.model_copy(update={"learn_mask": False})
+        slots = math.isqrt(len(mask)) // (settings.resolution // PIXELS_PER_TOKEN) ** 2
+        return settings.model_copy(update={"frames": max(slots, 1) * FRAMES_PER_SLOT})
 
     def _arguments(self, run: Run, checkout: Path, of_task: dict[str, Any]) -> list[str]:
         settings = self.settings(run)

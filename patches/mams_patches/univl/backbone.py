@@ -20,8 +20,10 @@ from mams_patches.runtime.run import Run
 from mams_patches.runtime.script import loaded_script
 from mams_patches.runtime.training.run_trainer import RunTrainer
 from mams_patches.runtime.video import read_frames
-from mams_patches.runtime.weights import read_weights
+from mams_patches.runtime.vocabulary import bert_words
+from mams_patches.runtime.weights import account_for, read_weights
 from mams_patches.univl import assets, entry, export, rows
+from mams_patches.univl.script_hooks import PRETRAINING_HEADS
 from mams_patches.univl.settings import UniVLSettings, recipe
 
 SCRIPT = "main_task_caption.py"
@@ -33,6 +35,8 @@ _S3D_WIDTH = 1024  # of the features that upstream publishes
 
 class UniVLBackbone(Backbone[UniVLSettings]):
     settings_type = UniVLSettings
+    reads = "features"
+    tokenizer = "none"
     asset_settings = (*Backbone.asset_settings, "width", "heads", "dropout", "feature_width")
     packages = ("pandas",)
     bench_settings = MappingProxyType({"frames": 96})
@@ -89,6 +93,15 @@ class UniVLBackbone(Backbone[UniVLSettings]):
             captioner = getattr(script, entry.HOOKS_NAME).captioner
             captioner.settings = self.settings(run)
             yield captioner
+
+    def reference_text(self, caption: str, dataset: str) -> str:
+        """Except on MSR-VTT, upstream decodes its references from their word pieces."""
+        return caption if dataset == "msrvtt" else " ".join(bert_words(caption))
+
+    def load_upstream_weights(self, captioner: Captioner, settings: UniVLSettings, weights: Path) -> None:
+        state = read_weights(weights)
+        account_for(captioner.model, state, weights, may_add=PRETRAINING_HEADS)
+        captioner.model.load_state_dict(state, strict=False)
 
     def pictures(self, settings: UniVLSettings, clip: Clip) -> np.ndarray | None:
         if clip.video is None or not clip.video.is_file():

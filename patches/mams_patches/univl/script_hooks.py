@@ -28,7 +28,7 @@ from mams_patches.univl.settings import UniVLSettings
 
 Original = Callable[..., Any]
 _CLIP = 1.0  # the norm that upstream's loop clips to
-_PRETRAINING_HEADS = ("cls.*", "cls_visual.*")
+PRETRAINING_HEADS = ("cls.*", "cls_visual.*")
 _NOT_IN_STAGE_ONE = ("cross.*", "decoder.*", "similarity_dense.*")
 
 
@@ -68,7 +68,7 @@ class ScriptHooks:
         args = self.args
         if state is not None:
             may_lack = _NOT_IN_STAGE_ONE if args.do_train else ()
-            account_for(model, state, source, may_lack=may_lack, may_add=("mams.*", *_PRETRAINING_HEADS))
+            account_for(model, state, source, may_lack=may_lack, may_add=("mams.*", *PRETRAINING_HEADS))
         settings = self.trainer.settings if isinstance(self.trainer.settings, UniVLSettings) else None
         self.captioner = UniVLCaptioner(self.script, model, settings)
         self.captioner.fast = args.mams_decoder == "fast"

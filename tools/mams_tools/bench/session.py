@@ -10,6 +10,7 @@ import numpy as np
 from mams_patches.runtime import ranks
 from mams_patches.runtime.backbone import load_backbone
 from mams_patches.runtime.captioning import mams_of
+from mams_patches.runtime.engines import check_engine
 from mams_tools.bench import inference, training
 from mams_tools.bench.meters import hardware
 from mams_tools.runs.creation import create_run
@@ -42,6 +43,7 @@ def run_bench(
         folder, random = Path(temporary), np.random.default_rng(0)
         request = Request(folder / "run", folder / "no-manifest", name, "mams", size, settings=chosen)
         plan = make_plan(request)
+        check_engine(plan.settings)
         clips = [backbone.bench_clip(plan.settings, folder / f"clip{index}", random) for index in range(count)]
         run = create_run(request, plan, clips, data_digest="")
         ranks.start_process_group()

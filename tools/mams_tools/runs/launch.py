@@ -24,8 +24,8 @@ from mams_patches.runtime.files import atomic_path
 from mams_tools.output import configure_logging
 
 T = TypeVar("T")
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-_STOPPED = tuple(128 + number for number in _STOP_SIGNALS)
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_STOPPED = tuple(128 + number for number in STOP_SIGNALS)
 _SECONDS_TO_FOLLOW_A_STOP = 30
 
 
@@ -50,7 +50,7 @@ def run_on_ranks(count: int, function: Callable[..., T], *arguments: Any) -> T:
             process.start()
             cleanup.callback(process.join)
             cleanup.callback(process.kill)
-        for number in _STOP_SIGNALS:
+        for number in STOP_SIGNALS:
             cleanup.callback(
                 signal.signal, number, signal.signal(number, lambda number, _: _forward(number, processes))
             )
@@ -74,7 +74,7 @@ def in_background(function: Callable[..., object], *arguments: Any) -> Iterator[
 
 
 def _background_main(threads: int, function: Callable[..., object], arguments: Sequence[Any]) -> None:
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    exit_with_parent()
     for stream in (sys.stdout, sys.stderr):
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
     torch.set_num_threads(threads)
@@ -117,7 +117,7 @@ def _first_failure(codes: Sequence[int | None], folder: Path) -> Exception:
 
 
 def _rank_main(rank: int, count: int, folder: Path) -> None:
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    exit_with_parent()
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count}
     os.environ.update({name: str(value) for name, value in place.items()}, MAMS_RENDEZVOUS=str(folder / "rendezvous"))
@@ -145,8 +145,13 @@ def _rank_main(rank: int, count: int, folder: Path) -> None:
         os._exit(1)  # A clean exit would wait for the other ranks.
 
 
-def _exit_with_parent() -> None:
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
-    os._exit(1)
+def exit_with_parent() -> None:
+    """Call it in a child process, which then ends when its parent does, even by SIGKILL."""
+
+    def watch() -> None:
+        parent = multiprocessing.parent_process()
+        assert parent is not None
+        parent.join()
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()

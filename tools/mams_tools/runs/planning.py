@@ -9,8 +9,7 @@ from typing import Any
 import torch
 
 from mams_core import METHODS, MamsConfig
-from mams_patches.runtime.backbone import Backbone, load_backbone
-from mams_patches.runtime.engines import check_engine
+from mams_patches.runtime.backbone import describe_backbone, load_backbone
 from mams_patches.runtime.errors import UserError
 from mams_patches.runtime.run import Run, is_run, open_run
 from mams_patches.runtime.settings import TrainSettings
@@ -49,6 +48,7 @@ class Plan:
 
 
 def make_plan(request: Request) -> Plan:
+    """It does not ask whether this machine can run the plan, which may be for another."""
     parent = open_run(Path(request.weights)) if request.weights and is_run(Path(request.weights)) else None
     name = request.backbone or (parent.backbone if parent else "git")
     method = request.method or "mams"
@@ -56,8 +56,10 @@ def make_plan(request: Request) -> Plan:
         raise UserError(f"unknown method {method!r}; choose from baseline, {', '.join(METHODS)}")
     if parent and parent.backbone != name:
         raise UserError(f"--weights {request.weights} is a {parent.backbone} run, not a {name} one")
-    backbone = load_backbone(name)
-    size = request.size or (parent.size if parent else _default_size(backbone, request.weights))
+    backbone = describe_backbone(name)
+    size = request.size or (
+        parent.size if parent else default_size(request.weights is not None and backbone.weights_set_the_size)
+    )
 
     dataset = request.settings.get("dataset")
     values = backbone.recipe(size, method, dataset)
@@ -70,7 +72,6 @@ def make_plan(request: Request) -> Plan:
     values |= request.settings
     of_method = {key: values.pop(key) for key in METHOD_FIELDS if key in values}
     settings = backbone.settings_type.parse(values, METHOD_FIELDS)
-    check_engine(settings)
     _ = settings.accumulation  # Refuses a batch that the ranks cannot share.
 
     config = None
@@ -111,8 +112,8 @@ def _began_from(run: Run, weights: str) -> bool:
     )
 
 
-def _default_size(backbone: Backbone[Any], weights: str | None) -> str:
-    if torch.cuda.is_available() or (weights is not None and backbone.weights_set_the_size):
+def default_size(needs_no_gpu_here: bool) -> str:
+    if torch.cuda.is_available() or needs_no_gpu_here:
         return "paper"
     log.info("no GPU, so the size is tiny")
     return "tiny"

@@ -57,6 +57,8 @@ def train(request: Request) -> dict[str, Any]:
         if request.data is None:
             raise UserError("a new run needs --data MANIFEST; `mams prepare` makes one")
         plan = make_plan(request)
+        load_backbone(plan.backbone)
+        check_engine(plan.settings)
         checkout = checkout_for(plan.backbone, request.checkout)
         train_clips, val_clips = _clips(plan.backbone, plan.settings, request.data)
         run = create_run(request, plan, train_clips, data.digest([*train_clips, *val_clips]))

@@ -44,7 +44,16 @@ def compare(
 
 
 def _paired_bootstrap(ours: Tally, theirs: Tally, seed: int) -> Difference:
-    generator, clips = np.random.default_rng(seed), len(ours.rows)
+    return Difference(ours.value() - theirs.value(), *interval(resampled(ours, seed) - resampled(theirs, seed)))
+
+
+def resampled(tally: Tally, seed: int = 0) -> np.ndarray:
+    """The metric on each resample of the clips. One seed draws the same clips for every system, which pairs them."""
+    generator, clips = np.random.default_rng(seed), len(tally.rows)
     draws = (np.bincount(generator.integers(clips, size=clips), minlength=clips) for _ in range(RESAMPLES))
-    low, high = np.percentile([ours.value(counts) - theirs.value(counts) for counts in draws], [2.5, 97.5])
-    return Difference(ours.value() - theirs.value(), float(low), float(high))
+    return np.array([tally.value(counts) for counts in draws])
+
+
+def interval(differences: np.ndarray) -> tuple[float, float]:
+    low, high = np.percentile(differences, [2.5, 97.5])
+    return float(low), float(high)
