@@ -25,5 +25,5 @@ $(VENV)/.base: pyproject.toml setup.py | $(BIN)/python
 	touch $@
 
 $(VENV)/.dev: pyproject.toml setup.py | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[swinbert,univl,mplug2,deepspeed,fairscale,dev]'
+	$(BIN)/python -m pip install --quiet --editable '.[swinbert,univl,mplug2,deepspeed,fairscale,slurm,dev]'
 	touch $@ $(VENV)/.base

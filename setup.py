@@ -5,5 +5,5 @@ from setuptools import find_packages, setup
 setup(
     packages=["mams_core", *find_packages("patches"), *find_packages("tools")],
     package_dir={"mams_core": "mams_core", "mams_patches": "patches/mams_patches", "mams_tools": "tools/mams_tools"},
-    package_data={"": ["py.typed", "*.json", "series/*", "templates/*"]},
+    package_data={"": ["py.typed", "*.json", "*.toml", "series/*", "templates/*"]},
 )

@@ -6,7 +6,7 @@ import sys
 import typer
 
 from mams_patches.runtime.errors import exit_on_error
-from mams_tools.commands import bench, convert_clip, doctor, patches, prepare, runs, score, show
+from mams_tools.commands import bench, convert_clip, doctor, patches, prepare, reproduce, runs, score, show
 from mams_tools.output import configure_logging
 
 app = typer.Typer(
@@ -22,6 +22,8 @@ app.command()(runs.train)
 app.command()(runs.evaluate)
 app.command()(runs.caption)
 app.command()(show.explain)
+app.command()(reproduce.reproduce)
+app.command()(reproduce.check_baseline)
 app.command()(bench.bench)
 app.command()(patches.fetch)
 app.command()(patches.apply_patches)

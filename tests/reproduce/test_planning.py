@@ -1,0 +1,180 @@
+"""Which runs a command asks for, what they are called, and what is checked before they start."""
+
+import json
+import shlex
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from mams_patches.runtime.files import write_json
+from mams_patches.runtime.manifest import read_manifest, write_manifest
+from mams_tools.reproduce.catalog import catalog
+from mams_tools.reproduce.options import Options
+from mams_tools.reproduce.study import Study
+from support.backbones import checkout_or_skip, micro
+from support.data import make_manifest
+from support.runs import untrained
+
+
+def names(out, manifest=None, **changes):
+    data = {"youcook2": [manifest]} if manifest else {}
+    return {job.name for job in Study(Options(out, [2], "tiny", backbones=["univl"], data=data, **changes)).jobs}
+
+
+def test_the_declared_figures_are_the_papers(real_data):
+    published = json.loads((real_data.parent / "paper-tables.json").read_text())["tables"]
+    renamed = {"score": "bleu4", "time_per_video": "time_large", "videos": "videos_large"}
+    expected = {
+        (int(number), row["backbone"], row["dataset"], variant, renamed.get(key, key)): value
+        for number, rows in published.items()
+        for row in rows
+        for variant in [f"no mask, {row['frames']} frames" if "frames" in row else row["variant"]]
+        for key, value in row.items()
+        if key not in ("backbone", "dataset", "variant", "frames")
+    }
+    assert expected == {
+        (number, row.backbone, dataset, row.variant, measure): value
+        for number, table in catalog().tables.items()
+        for row in table.rows
+        for dataset, figures in row.paper.items()
+        for measure, value in figures.items()
+    }
+
+
+def test_a_run_that_tables_share_is_listed_once_and_nothing_is_written(command, tmp_path):
+    plan, _ = command("reproduce", "--table=all", "--size=tiny", "--dry-run", "--json", "--out", tmp_path / "out")
+    assert len({run["folder"] for run in plan["runs"]}) == len(plan["runs"]) == 34
+    tables = {run["name"].rsplit("-", 2)[0]: run["tables"] for run in plan["runs"]}
+    assert tables["swinbert-msvd-mams"] == [1, 3, 4, 5, 6]
+    assert tables["mplug2-msrvtt-mams-adaptive"] == [1, 6]
+    assert not (tmp_path / "out").exists()
+
+
+def test_controls_seeds_and_a_sweep(tmp_path):
+    study = Study(Options(tmp_path, [2], "paper", seeds=2, controls=True, backbones=["univl"], sweep=[1, 0.1]))
+    rows = {row.variant: row for row in study.tables[2]}
+    frames = {name: row.plan.settings.frames for name, row in rows.items() if row.plan.mams is None}
+    assert frames == {"baseline": 96, "baseline, 32 frames": 32, "even frames": 16}
+    assert rows["even frames"].plan.settings.frame_sampling == "even"
+    assert rows["random frames"].plan.mams.random_frames
+    assert rows["mams-learned"].plan.mams.router == "learned"
+    assert rows["random routing"].jobs == rows["mams"].jobs
+    assert (list(rows["baseline"].jobs), list(rows["mams"].jobs)) == ([3e-5], [3e-5, 3e-6])
+    assert sorted(job.plan.seed for job in study.jobs) == [0] * 9 + [1] * 9
+
+
+def test_only_a_change_that_reaches_training_gives_a_run_another_name(tmp_path):
+    manifest, out = make_manifest(tmp_path / "data", "features"), tmp_path / "out"
+    first = names(out, manifest)
+    shutil.copytree(manifest.parent, tmp_path / "moved")
+    assert names(tmp_path / "elsewhere", tmp_path / "moved" / manifest.name) == first
+    assert names(out, manifest, settings={"epochs": 7}) == first  # the recipe's own value
+    assert not names(out, manifest, settings={"univl.epochs": 2}) & first
+    assert [name.split("-")[2] for name in names(out, manifest, settings={"small_frames": 2}) & first] == ["baseline"]
+
+    (weights := tmp_path / "weights.bin").write_bytes(b"one")
+    started = names(out, manifest, weights={"univl": [weights]})
+    weights.write_bytes(b"two")
+    assert len(first | started | names(out, manifest, weights={"univl": [weights]})) == 6
+
+    clips = read_manifest(manifest)
+    write_manifest(manifest, [*clips[:-1], replace(clips[-1], captions=("another test caption",))])
+    assert names(out, manifest) == first
+    write_manifest(manifest, [replace(clips[0], captions=("another training caption",)), *clips[1:]])
+    assert not names(out, manifest) & first
+    write_manifest(manifest, clips)
+    np.save(clips[0].features, np.load(clips[0].features) + 1)
+    assert not names(out, manifest) & first
+
+
+def test_stored_runs_keep_their_names_in_later_releases(tmp_path):
+    assert names(tmp_path) == {"univl-youcook2-baseline-seed0-250c2c109ee1", "univl-youcook2-mams-seed0-35efa52a1ccb"}
+
+
+def test_rows_that_come_to_one_configuration_share_a_run(tmp_path):
+    assert len(names(tmp_path, controls=True, settings={"frames": 32})) == len(names(tmp_path, controls=True)) - 1
+
+
+def test_all_that_is_missing_is_listed_before_anything_starts(command, manifests, tmp_path, monkeypatch):
+    manifest = make_manifest(tmp_path / "data", "videos")
+    (manifest.parent / "train-3.mkv").unlink()
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: shutil._ntuple_diskusage(10**12, 0, 10**9))
+    given = (f"--data=msvd={manifest}", f"--data=youcook2={manifests('features')}", "--weights=univl=nowhere.bin")
+    arguments = ("--table=all", "--size=paper", f"--checkout=mplug2={tmp_path / 'none'}", "--json", *given)
+    plan, errors = command("reproduce", *arguments, "--out", tmp_path / "out", status=2)
+    for words in (
+        "no `video` file for train-3",
+        "--data msrvtt=MANIFEST",
+        "has no `video`, which swinbert reads",
+        "swinbert weights: download swin_base",
+        "mplug2 weights: download mPLUG2_Pretrain.pth",
+        "univl weights: cannot read",
+        "mams fetch mplug2",
+        "fp16 needs a GPU",
+        "1.0 GB free",
+    ):
+        assert any(words in problem for problem in plan["missing"]), words
+    assert "nothing was started" in errors
+    assert not (tmp_path / "out").exists()
+
+
+def test_weights_of_the_wrong_kind_are_found_before_anything_starts(command, manifests, tmp_path):
+    checkout_or_skip("swinbert")
+    (tmp_path / "weights").write_bytes(b"junk")
+    given = (f"--data=msvd={manifests('videos')}", f"--weights=swinbert={tmp_path / 'weights'}")
+    _, errors = command("reproduce", "--table=4", "--size=tiny", *given, "--out", tmp_path / "out", status=2)
+    assert "damaged" in errors
+    assert not (tmp_path / "out").exists()
+
+
+def test_another_run_in_a_runs_folder_is_refused(command, manifests, tmp_path):
+    arguments = ("reproduce", "--table=2", "--backbone=univl", "--size=tiny", "--json", "--out", tmp_path)
+    plan, _ = command(*arguments, "--dry-run")
+    write_json(tmp_path / "reproduce.json", {"format": 1})
+    untrained(micro("univl"), manifests("features"), tmp_path / "runs" / plan["runs"][0]["name"], "baseline")
+    assert "another configuration" in command(*arguments, status=2)[1]
+
+
+def test_commands_survive_a_shell(command, tmp_path):
+    manifest = make_manifest(tmp_path / "my $(data); 'x'", "features")
+    arguments = ("reproduce", "--table=2", "--backbone=univl", "--size=tiny", f"--data=youcook2={manifest}")
+    printed, _ = command(*arguments, "--set=missing_transcript=a `b`", "--dry-run", "--out", tmp_path / "o u t")
+    assert len(lines := printed.splitlines()) == 2
+    assert all({str(manifest), "missing_transcript=a `b`"} <= set(shlex.split(line)) for line in lines)
+
+
+def test_checkout_takes_a_folder_of_checkouts_or_one_by_name(tmp_path):
+    (tmp_path / "all" / "UniVL" / "modules").mkdir(parents=True)
+    options = Options(tmp_path, [2], "tiny", checkouts=[f"swinbert={tmp_path / 'mine'}", str(tmp_path / "all")])
+    found = {job.plan.backbone: job.checkout for job in Study(options).jobs}
+    assert found == {"swinbert": tmp_path / "mine", "univl": tmp_path / "all" / "UniVL"}
+    assert {job.checkout for job in Study(Options(tmp_path, [3], "tiny", checkouts=[str(tmp_path)])).jobs} == {tmp_path}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--table=8"], "'8' is no table"),
+        (["--data=vatex=x"], "no data set of the paper"),
+        (["--data=manifest.jsonl"], "NAME=PATH"),
+        (["--backbone=git"], "no backbone of the paper"),
+        (["--backbone=mplug2"], "no row for mplug2"),
+        (["--sweep=2,nan"], "factors above 0"),
+        (["--set=epohcs=1"], "did you mean epochs"),
+        (["--set=univl.small_frames=99"], "univl with --method mams: small_frames"),
+        (["--checkout=somewhere"], "--checkout NAME=DIR"),
+        (["--sbatch=partition=a"], "without --slurm"),
+        (["--slurm", "--sbatch=comment=a\nrm x"], "on one line"),
+        (["--slurm", "--sbatch=time=1:00:00"], "whole minutes"),
+        (["--report-only", "--dry-run"], "give only one"),
+        ([], "was not made by `mams reproduce`"),
+    ],
+)
+def test_a_mistake_gets_one_line(command, tmp_path, arguments, message):
+    (tmp_path / "report.md").write_text("mine")
+    _, errors = command("reproduce", "--table=2", "--size=tiny", *arguments, "--out", tmp_path, status=2)
+    assert message in errors
+    assert len(errors.splitlines()) == 1
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]

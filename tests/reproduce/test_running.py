@@ -1,0 +1,134 @@
+"""`mams reproduce` training for real, on this machine and through a stand-in for Slurm's three programs."""
+
+import json
+import os
+import shlex
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from mams_patches.runtime.run import open_run
+from mams_tools.runs.evaluation import evaluate
+from support.backbones import checkout_or_skip, micro
+from support.runs import assert_same_weights, weights_of
+
+
+def arguments_for(name, table, out, **changes):
+    settings = micro(name).settings | {"calibration_clips": 8} | changes
+    assignments = (f"--set={key}={json.dumps(value)}" for key, value in settings.items())
+    return ["reproduce", f"--table={table}", f"--backbone={name}", "--size=tiny", *assignments, "--json", "--out", out]
+
+
+def stamps(folder):
+    return {path: path.stat().st_mtime_ns for path in folder.rglob("*") if path.is_file()}
+
+
+def test_it_survives_a_kill_and_a_failed_run_and_then_trains_nothing(command, manifests, tmp_path, without_java):
+    out = tmp_path / "out"
+    arguments = [*arguments_for("univl", 2, out, epochs=12), f"--data=youcook2={manifests('features')}", "--jobs=2"]
+    baseline, mams = command(*arguments, "--dry-run")[0]["runs"]
+
+    with (tmp_path / "log").open("w") as log:
+        parent = subprocess.Popen([sys.executable, "-m", "mams_tools", *map(str, arguments)], stdout=log, stderr=log)
+    try:
+        while not list(Path(mams["folder"], "checkpoints").glob("step-*")):
+            assert parent.poll() is None, (tmp_path / "log").read_text()
+            time.sleep(0.01)
+        workers = psutil.Process(parent.pid).children()
+        for worker in workers:
+            worker.suspend()
+        assert "another `mams reproduce`" in command(*arguments, status=2)[1]
+    finally:
+        parent.send_signal(signal.SIGKILL)
+    for worker in workers:
+        worker.resume()
+    while any(worker.is_running() and worker.status() != psutil.STATUS_ZOMBIE for worker in workers):
+        time.sleep(0.05)
+    assert command(*arguments, "--dry-run")[0]["runs"][1]["status"] == "started"
+
+    # So high a rate overflows, which fails the sweep's run and no other.
+    result, errors = command(*arguments, "--sweep=1e38", status=1)
+    assert [run["status"] for run in result["runs"]] == ["done", "done", "failed"]
+    assert "1 of 3 runs failed" in errors
+    assert any(result["runs"][2]["error"] in note for note in result["tables"]["2"]["notes"])
+    assert "resuming after step" in (out / "logs" / f"{mams['name']}.log").read_text()
+
+    before = stamps(out / "runs") | stamps(out / "logs")
+    again, _ = command(*arguments)
+    assert stamps(out / "runs") | stamps(out / "logs") == before
+
+    # The printed command gives the same run, and `mams evaluate` the same score.
+    command(*shlex.split(mams["command"])[1:], "--out", tmp_path / "by-hand")
+    assert_same_weights(weights_of(open_run(Path(mams["folder"]))), weights_of(open_run(tmp_path / "by-hand")))
+    for run, row in zip((baseline, mams), again["tables"]["2"]["rows"], strict=True):
+        expected = evaluate(open_run(Path(run["folder"])), metrics=["cider"], tokenizer="none")["cider"]
+        assert row["cells"][3]["ours"] == pytest.approx(expected)
+        assert expected > 0
+
+
+@pytest.fixture
+def slurm(tmp_path, monkeypatch, without_java):
+    """The folder in which sbatch keeps each script under its id, for squeue to list and a test to run."""
+    (queue := tmp_path / "queue").mkdir()
+    (folder := tmp_path / "bin").mkdir()
+    scripts = {
+        "sbatch": f'n=$(ls {queue} | wc -l); cp "$1" {queue}/1$n; echo "Submitted batch job 1$n"',
+        "squeue": f'for f in $(ls {queue}); do echo "$f $(sed -n "s/^#SBATCH --job-name=//p" {queue}/$f)"; done',
+        "srun": 'while [ "$1" != "${1#--}" ]; do [ "$1" = --output ] && shift; shift; done; exec "$@"',
+    }
+    for name, script in scripts.items():
+        (folder / name).write_text(f"#!/bin/sh\n{script}\n")
+        (folder / name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{folder}:{os.environ['PATH']}")
+    return queue
+
+
+def test_paper_runs_ask_slurm_for_their_gpus_once(command, manifests, slurm, tmp_path, monkeypatch):
+    checkout_or_skip("swinbert")
+    monkeypatch.setattr("mams_tools.reproduce.preflight.gigabytes_needed", lambda *given: 0)
+    data = (f"--data={name}={manifests('videos')}" for name in ("msvd", "msrvtt"))
+    options = ("--slurm", "--sbatch=partition=a100", "--sbatch=comment=a; b", "--set=from_scratch=true", "--json")
+    arguments = ("reproduce", "--table=5", *data, *options, "--out", tmp_path / "out")
+    for _ in range(2):
+        result, _ = command(*arguments)
+        assert result["size"] == "paper"
+        assert [(run["status"], run["slurm_id"]) for run in result["runs"]] == [
+            ("submitted", f"1{n}") for n in range(4)
+        ]
+    assert len(list(slurm.iterdir())) == 4
+    for option in ("gpus-per-node=8", "cpus-per-task=88", "partition=a100", "time=1440", "comment='a; b'"):
+        assert f"#SBATCH --{option}\n" in (slurm / "10").read_text()
+
+
+def test_slurm_jobs_train_caption_and_time_table_5(command, slurm, tmp_path):
+    out = tmp_path / "out"
+    arguments = [*arguments_for("swinbert", 5, out, steps=2, batch_size=8), "--slurm"]
+    submitted = {run["name"].rsplit("-", 2)[0]: run["slurm_id"] for run in command(*arguments)[0]["runs"]}
+    jobs = [
+        subprocess.Popen(["bash", slurm / submitted[name]], env=os.environ | {"SLURM_JOB_ID": submitted[name]})
+        for name in ("swinbert-msvd-baseline", "swinbert-msvd-mams")
+    ]
+    assert [job.wait(600) for job in jobs] == [0, 0]
+    result, _ = command(*arguments)
+    assert [run["status"] for run in result["runs"]] == ["done", "done", "submitted", "submitted"]
+    cells = {(cell["decoder"], cell["measure"]): cell for cell in result["tables"]["5"]["rows"][1]["cells"]}
+    for decoder in ("upstream", "fast"):
+        assert cells[decoder, "videos_small"]["ours"] + cells[decoder, "videos_large"]["ours"] == 48
+        for measure in ("time_small", "time_large", "total_time"):
+            assert cells[decoder, measure]["ours"] > 0
+            assert cells[decoder, measure]["gain"] is not None
+
+
+@pytest.mark.slow
+def test_the_whole_rehearsal_fills_every_table(command, tmp_path):
+    for name in ("swinbert", "mplug2", "univl"):
+        checkout_or_skip(name)
+    result, _ = command("reproduce", "--table=all", "--size=tiny", "--json", "--out", tmp_path)
+    assert list(result["tables"]) == list("1234567")
+    cells = [cell for table in result["tables"].values() for row in table["rows"] for cell in row["cells"]]
+    assert all(cell["ours"] is not None and cell["paper"] is None for cell in cells if cell["measure"] != "meteor")

@@ -1,0 +1,137 @@
+"""`mams reproduce` and `mams check-baseline`."""
+
+import contextlib
+import logging
+import sys
+from pathlib import Path
+from typing import Annotated, Any, Literal, NoReturn
+
+import typer
+
+from mams_patches.runtime.errors import TrainingError, UserError
+from mams_tools.commands.runs import CheckoutOption, SetOption, parse_assignments
+from mams_tools.output import JsonFlag, emit
+from mams_tools.reproduce.catalog import catalog
+from mams_tools.reproduce.options import Options, parse_paths, parse_sweep, parse_tables
+
+log = logging.getLogger(__name__)
+Texts = list[str] | None
+
+
+def reproduce(
+    table: Annotated[list[str], typer.Option(metavar="N", help="1 to 7, several such as 1,3, or all.")],
+    out: Annotated[Path, typer.Option(help="The folder for the runs and the report. Give it again to go on.")],
+    size: Annotated[Literal["tiny", "paper"] | None, typer.Option(help="Default: tiny without a GPU or Slurm.")] = None,
+    data: Annotated[Texts, typer.Option(metavar="DATASET=MANIFEST", help="For msvd, msrvtt or youcook2.")] = None,
+    weights: Annotated[Texts, typer.Option(metavar="BACKBONE=FILE", help="What a backbone starts from.")] = None,
+    seeds: Annotated[int, typer.Option(min=1, max=100, help="Train each row with seeds 0 to N-1.")] = 1,
+    controls: Annotated[bool, typer.Option("--controls", help="Add the rows that the paper lacks.")] = False,
+    sweep: Annotated[
+        str | None, typer.Option(metavar="FACTORS", help="Also try MAMS at these multiples of the rate; val chooses.")
+    ] = None,
+    backbone: Annotated[Texts, typer.Option(metavar="NAME", help="Only this backbone's rows.")] = None,
+    jobs: Annotated[int | None, typer.Option(min=1, help="Runs at once. Default: 1, or a tiny run a core.")] = None,
+    nproc: Annotated[int | None, typer.Option(min=1, help="Ranks for each run; the global batch stays.")] = None,
+    slurm: Annotated[bool, typer.Option("--slurm", help="Submit the runs to Slurm, and return.")] = False,
+    sbatch: Annotated[Texts, typer.Option(metavar="KEY=VALUE", help="An option for sbatch.")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print each run's command, and what is missing.")] = False,
+    report_only: Annotated[
+        bool, typer.Option("--report-only", help="Report what has finished; train nothing.")
+    ] = False,
+    checkout: Annotated[Texts, typer.Option(metavar="[NAME=]DIR", help="An upstream checkout.")] = None,
+    assignments: SetOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Train the rows of the paper's tables, and report them."""
+    if report_only and dry_run:
+        raise UserError("--report-only writes a report, and --dry-run writes nothing; give only one")
+    if sbatch and not slurm:
+        raise UserError("--sbatch does nothing without --slurm; add that")
+    asked: dict[str, Any] = {
+        "tables": parse_tables(table),
+        "backbones": [name.strip() for text in backbone or () for name in text.split(",")],
+        "data": parse_paths(data or (), "--data", catalog().datasets, "data set of the paper"),
+        "weights": parse_paths(weights or (), "--weights", catalog().backbones, "backbone of the paper"),
+        "checkouts": checkout or (),
+        "settings": parse_assignments(assignments) | ({"nproc": nproc} if nproc else {}),
+        "sweep": parse_sweep(sweep),
+    }
+    with contextlib.redirect_stdout(sys.stderr):
+        from mams_tools.reproduce import session
+        from mams_tools.reproduce.local import default_at_once
+        from mams_tools.reproduce.slurm import parse_sbatch
+        from mams_tools.reproduce.study import Study
+        from mams_tools.runs.planning import default_size
+
+        for_slurm = parse_sbatch(sbatch or ()) if slurm else None
+        options = Options(out.resolve(), size=size or default_size(slurm), seeds=seeds, controls=controls, **asked)
+        study, at_once = Study(options), jobs or default_at_once(options.size)
+        plan = None if report_only else session.plan_only(study, at_once, for_slurm, opens_weights=not dry_run)
+    if plan is not None and dry_run:
+        return _show_plan(plan, as_json)
+    if plan is not None and plan["missing"]:
+        _refuse(plan, as_json)
+    with contextlib.redirect_stdout(sys.stderr):
+        result, markdown = session.report(study, {} if report_only else session.execute(study, at_once, for_slurm))
+    _show_result(result, markdown, as_json)
+
+
+def _show_plan(plan: dict[str, Any], as_json: bool) -> None:
+    statuses = [run["status"] for run in plan["runs"]]
+    log.info(
+        "%d runs, of which %d are done; about %g GB more", len(statuses), statuses.count("done"), plan["gigabytes"]
+    )
+    for problem in plan["missing"]:
+        log.warning("missing: %s", problem)
+    emit(plan, "\n".join(run["command"] for run in plan["runs"]), as_json)
+
+
+def _refuse(plan: dict[str, Any], as_json: bool) -> NoReturn:
+    if as_json:
+        emit(plan, "", as_json)
+    if len(missing := plan["missing"]) == 1:
+        raise UserError(missing[0])
+    for problem in missing:
+        log.warning("missing: %s", problem)
+    raise UserError(f"nothing was started; mend the {len(missing)} things above")
+
+
+def _show_result(result: dict[str, Any], markdown: str, as_json: bool) -> None:
+    runs = result["runs"]
+    lines = [markdown, *(f"Wrote {file}" for file in result["files"])]
+    if queued := [run["slurm_id"] for run in runs if run["slurm_id"]]:
+        lines.append(f"In Slurm's queue: {' '.join(queued)}. Give this command again when they have ended.")
+    emit(result, "\n".join(lines), as_json)
+    if failed := sum(run["status"] == "failed" for run in runs):
+        raise TrainingError(f"{failed} of {len(runs)} runs failed; the footnotes say why, and a new start retries them")
+
+
+def check_baseline(
+    checkpoint: Annotated[str, typer.Argument(metavar="NAME", help=f"One of {', '.join(catalog().released)}.")],
+    weights: Annotated[Path, typer.Option(help="That checkpoint, as upstream saved it.")],
+    data: Annotated[Path, typer.Option(help="The manifest of its data set.")],
+    tolerance: Annotated[float, typer.Option(help="In percent of upstream's CIDEr.")] = 2.0,
+    predictions: Annotated[Path | None, typer.Option(help="Also write the captions to this new file.")] = None,
+    nproc: Annotated[int, typer.Option(min=1, help="Ranks to share the videos between.")] = 1,
+    checkout: CheckoutOption = None,
+    assignments: SetOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Say whether an upstream checkpoint scores what upstream's README says."""
+    if not 0 <= tolerance < float("inf"):
+        raise UserError(f"--tolerance must be 0 or more, not {tolerance}")
+    options: dict[str, Any] = {"nproc": nproc, "checkout": checkout, "settings": parse_assignments(assignments)}
+    with contextlib.redirect_stdout(sys.stderr):
+        from mams_tools.reproduce import baseline_check
+
+        found = baseline_check.check_baseline(
+            checkpoint, weights, data, tolerance, predictions_file=predictions, **options
+        )
+    verdict = (
+        f"CIDEr {found['cider']:.1f} on {found['videos']} {found['split']} videos is "
+        f"{'within' if found['within_tolerance'] else 'NOT within'} {found['tolerance']:.1f} ({tolerance:g}%) "
+        f"of the {found['upstream_cider']:g} in upstream's README."
+    )
+    emit(found, "\n".join([*found["notes"], verdict]), as_json)
+    if not found["within_tolerance"]:
+        raise typer.Exit(1)

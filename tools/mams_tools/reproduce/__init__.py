@@ -1,0 +1,1 @@
+"""`mams reproduce`: the paper's experiments, from their declaration to the report."""

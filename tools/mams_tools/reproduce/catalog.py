@@ -1,0 +1,95 @@
+"""The experiments and tables, as experiments.toml and tables.toml declare them."""
+
+import functools
+import tomllib
+from importlib import resources
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+Settings = dict[str, Any]
+
+
+class _Declared(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class Dataset(_Declared):
+    label: str
+    split: str
+    """The one that has published scores."""
+    clips: int
+
+
+class BackboneEntry(_Declared):
+    label: str
+    method: str
+    weights: str
+    gigabytes: float
+    paper: Settings
+    generated: Settings
+
+
+class Variant(_Declared):
+    label: str
+    method: str | None = None
+    settings: Settings = {}
+    paper: Settings = {}
+    by_backbone: dict[str, Settings] = {}
+    control: bool = False
+    only: str | None = None
+    takes_small_frames: bool = False
+    """It reads as many frames as the small module does."""
+    routes_at_random: bool = False
+    """It needs no run of its own, but both modules' captions."""
+
+
+class Released(_Declared):
+    backbone: str
+    dataset: str
+    cider: float
+
+
+class Note(_Declared):
+    text: str
+    figures: str = ""
+    backbone: str | None = None
+
+
+class Row(_Declared):
+    backbone: str
+    variant: str
+    paper: dict[str, dict[str, float]]
+    """By data set, then measure."""
+
+
+class Figure(_Declared):
+    """The videos on which `variant` beats the table's baseline."""
+
+    number: int
+    dataset: str
+    variant: str
+
+
+class Table(_Declared):
+    title: str
+    kind: Literal["scores", "timing", "frames"] = "scores"
+    baseline: str = "baseline"
+    notes: list[str]
+    figure: Figure | None = None
+    rows: list[Row]
+
+
+class Catalog(_Declared):
+    datasets: dict[str, Dataset]
+    backbones: dict[str, BackboneEntry]
+    variants: dict[str, Variant]
+    released: dict[str, Released]
+    notes: dict[str, Note]
+    tables: dict[int, Table]
+
+
+@functools.cache
+def catalog() -> Catalog:
+    files = (resources.files(__package__) / name for name in ("experiments.toml", "tables.toml"))
+    return Catalog(**{key: value for file in files for key, value in tomllib.loads(file.read_text("utf-8")).items()})

@@ -1,0 +1,47 @@
+"""Stand-ins for the paper's data sets, on which a laptop can rehearse."""
+
+import zlib
+from pathlib import Path
+
+import numpy as np
+
+from mams_patches.runtime.files import atomic_path
+from mams_patches.runtime.manifest import Clip, write_manifest
+from mams_patches.runtime.video import write_video
+from mams_tools.reproduce.catalog import catalog
+
+VERSION = 1
+"""Raise it when the clips change. It stands for their content in a run's name."""
+_FRAMES, _SIDE, _CELLS = 32, 32, 4
+_COLOURS = {"red": (230, 20, 30), "green": (20, 200, 40), "blue": (30, 60, 240), "yellow": (250, 240, 40)}
+_FLOORS = {"dark": 30, "grey": 130}
+
+
+def generated_manifest(out: Path, dataset: str) -> Path:
+    return out / "data" / f"{dataset}-v{VERSION}" / "manifest.jsonl"
+
+
+def write_dataset(manifest: Path, dataset: str) -> None:
+    """Each clip has a video and features. The manifest comes last, so where it exists, all of them do."""
+    random, clips = np.random.default_rng(zlib.crc32(dataset.encode())), []
+    for split, count in ({"train": 96, "val": 16} | {catalog().datasets[dataset].split: 48}).items():
+        for index in range(count):
+            pixels, captions = _draw_video(random)
+            stem = manifest.parent / "clips" / f"{split}-{index:03d}"
+            write_video(stem.with_suffix(".mkv"), pixels, fps=8)
+            cells = pixels.reshape(_FRAMES, _CELLS, _SIDE // _CELLS, _CELLS, -1, 3).mean(axis=(2, 4))
+            with atomic_path(stem.with_suffix(".npy")) as partial, partial.open("wb") as file:
+                np.save(file, (cells.reshape(_FRAMES, -1) / 255).astype(np.float32))
+            clips.append(Clip(stem.name, split, captions, stem.with_suffix(".mkv"), stem.with_suffix(".npy")))
+    write_manifest(manifest, clips)
+
+
+def _draw_video(random: np.random.Generator) -> tuple[np.ndarray, tuple[str, ...]]:
+    """A ball shows for a stretch of the video, which can be so short that a few sampled frames miss it."""
+    colour, floor = random.choice(list(_COLOURS)), random.choice(list(_FLOORS))
+    pixels = np.full((_FRAMES, _SIDE, _SIDE, 3), _FLOORS[floor], dtype=np.uint8)
+    length = random.choice([4, 8, 16, 32])
+    start = random.integers(_FRAMES - length + 1)
+    rows, columns = np.indices((_SIDE, _SIDE)) - random.uniform(14, _SIDE - 14, size=(2, 1, 1))
+    pixels[start : start + length, np.hypot(rows, columns) < random.uniform(13, 16)] = _COLOURS[colour]
+    return pixels, (f"a {colour} ball appears on a {floor} floor", f"a {colour} ball is on a {floor} floor")

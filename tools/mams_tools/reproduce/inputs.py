@@ -1,0 +1,119 @@
+"""The data, weights and checkout of a backbone. What is missing is noted, so that all of it can be listed at once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from mams_patches.runtime.backbone import describe_backbone
+from mams_patches.runtime.errors import UserError
+from mams_patches.runtime.fields import some_of
+from mams_patches.runtime.manifest import Clip, read_manifest
+from mams_tools.reproduce import generated
+from mams_tools.reproduce.catalog import catalog
+from mams_tools.reproduce.fingerprints import fingerprint, fingerprint_files
+from mams_tools.reproduce.options import Options
+from mams_tools.runs.data import digest
+from mams_tools.series.checkouts import is_populated, upstream
+
+
+@dataclass(frozen=True)
+class Source:
+    """One data set, in the form that one backbone reads."""
+
+    dataset: str
+    manifest: Path
+    split: str
+    """The one to report."""
+    fingerprints: dict[str, str] = field(default_factory=dict)
+    """By split."""
+    is_generated: bool = False
+    problem: str | None = None
+
+
+@dataclass(frozen=True)
+class Weights:
+    path: Path | None = None
+    fingerprint: str | None = None
+    problem: str | None = None
+
+
+def find_source(options: Options, backbone: str, dataset: str) -> Source:
+    split = catalog().datasets[dataset].split
+    if dataset not in options.data and options.is_rehearsal:
+        names = dict.fromkeys(("train", "val", split), fingerprint(["generated", generated.VERSION, dataset]))
+        return Source(dataset, generated.generated_manifest(options.out, dataset), split, names, is_generated=True)
+    if dataset not in options.data:
+        problem = f"{dataset} data: make a manifest with `mams prepare {dataset}`, and give --data {dataset}=MANIFEST"
+        return Source(dataset, Path(f"{dataset}.jsonl"), split, problem=problem)
+    try:
+        return _given_source(options.data[dataset], backbone, dataset)
+    except (UserError, OSError) as error:
+        return Source(dataset, options.data[dataset][0], split, problem=f"{dataset} data: {error}")
+
+
+def _given_source(manifests: Sequence[Path], backbone: str, dataset: str) -> Source:
+    kind = describe_backbone(backbone).reads
+    candidates = {manifest: read_manifest(manifest) for manifest in manifests}
+    fitting = [manifest for manifest, clips in candidates.items() if any(getattr(clip, kind) for clip in clips)]
+    if not fitting:
+        raise UserError(
+            f"{some_of(manifests)} has no `{kind}`, which {backbone} reads; add another --data {dataset}=MANIFEST "
+            "that has, or choose the other backbones with --backbone"
+        )
+    if len(fitting) > 1:
+        raise UserError(f"{some_of(fitting)} all have `{kind}` for {backbone}; give only one of them")
+    manifest, clips = fitting[0], candidates[fitting[0]]
+    split = reported_split(clips, dataset)
+    splits = {name: [clip for clip in clips if clip.split == name] for name in ("train", "val", split)}
+    for name in ("train", split):
+        if not splits[name]:
+            raise UserError(f"{manifest} has no {name} clips; `mams prepare {dataset}` makes the published splits")
+    used = [clip for members in splits.values() for clip in members]
+    if bare := [clip.id for clip in used if not clip.captions]:
+        raise UserError(f"{manifest} has no captions for {some_of(bare)}; add some, or remove those clips")
+    if lost := [clip.id for clip in used if (file := getattr(clip, kind)) is None or not file.is_file()]:
+        raise UserError(f"{manifest} has no `{kind}` file for {some_of(lost)}; restore them, or prepare it again")
+    names = {
+        name: fingerprint([digest(members), fingerprint_files([getattr(clip, kind) for clip in members])])
+        for name, members in splits.items()
+        if members
+    }
+    return Source(dataset, manifest, split, names)
+
+
+def reported_split(clips: Sequence[Clip], dataset: str) -> str:
+    """Data that stands in for YouCook2 may have the test captions that it lacks."""
+    has_test = any(clip.split == "test" and clip.captions for clip in clips)
+    return "test" if has_test else catalog().datasets[dataset].split
+
+
+def find_weights(options: Options, backbone: str) -> Weights:
+    expected = catalog().backbones[backbone].weights
+    if backbone in options.weights:
+        (path,) = options.weights[backbone]
+        try:
+            return Weights(path, fingerprint_files([path]))
+        except OSError as error:
+            return Weights(path, problem=f"{backbone} weights: cannot read {path} ({error.strerror}); give {expected}")
+    if options.settings_for(backbone).get("from_scratch", options.is_rehearsal):
+        return Weights()
+    cure = f"download {expected} (docs/{backbone}.md has the link), and give --weights {backbone}=FILE"
+    return Weights(Path(expected), problem=f"{backbone} weights: {cure}")
+
+
+def given_checkouts(given: Sequence[str], backbones: Sequence[str]) -> dict[str, Path]:
+    """Each of `given` is NAME=DIR, a folder that holds checkouts, or the checkout of the only backbone."""
+    found = {}
+    for text in given:
+        name, _, rest = text.partition("=")
+        folder = Path(rest if name in catalog().backbones and rest else text).expanduser().absolute()
+        inside = {each: folder / upstream(each).folder for each in backbones}
+        if name in catalog().backbones and rest:
+            found[name] = folder
+        elif held := {each: place for each, place in inside.items() if is_populated(place)}:
+            found = held | found
+        elif len(backbones) == 1:
+            found[backbones[0]] = folder
+        else:
+            raise UserError(f"these tables need {', '.join(backbones)}; say whose {text} is, as --checkout NAME=DIR")
+    return found

@@ -1,0 +1,103 @@
+"""One run to train, with the captions and times that the tables need from it."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from mams_core import MamsConfig
+from mams_patches.runtime.run import is_run, open_run
+from mams_tools.reproduce.fingerprints import fingerprint
+from mams_tools.reproduce.inputs import Source, Weights
+from mams_tools.runs.planning import Plan
+from mams_tools.runs.training import is_finished
+from mams_tools.series.checkouts import upstream
+
+
+@dataclass(eq=False)
+class Job:
+    out: Path
+    name: str
+    plan: Plan
+    settings: dict[str, Any]
+    """Where it departs from the recipe."""
+    source: Source
+    weights: Weights
+    checkout: Path | None
+    tables: set[int] = field(default_factory=set)
+    captions: set[tuple[str, str]] = field(default_factory=set)
+    """Splits, each with a module or `auto`."""
+    timed: bool = False
+
+    @property
+    def folder(self) -> Path:
+        return self.out / "runs" / self.name
+
+    @property
+    def log(self) -> Path:
+        return self.out / "logs" / f"{self.name}.log"
+
+    @property
+    def failure_file(self) -> Path:
+        return self.log.with_suffix(".failed")
+
+    @property
+    def timing_file(self) -> Path:
+        return self.folder / "metrics" / f"timing-{self._split_name(self.source.split)}.json"
+
+    def predictions_file(self, split: str, module: str = "auto") -> Path:
+        """Apart from those of `mams evaluate`, which can come from an unfinished run."""
+        return self.folder / "predictions" / f"reproduce-{self._split_name(split)}-{module}.jsonl"
+
+    def _split_name(self, split: str) -> str:
+        return f"{split}-{self.source.fingerprints.get(split)}"
+
+    @property
+    def arguments(self) -> list[str]:
+        """Of the `mams` command that trains it."""
+        plan = self.plan
+        options = {"backbone": plan.backbone, "method": plan.method, "size": plan.size, "seed": plan.seed}
+        paths = {"data": self.source.manifest, "weights": self.weights.path, "checkout": self.checkout}
+        words = ["train", "--resume"]
+        for name, value in (options | paths | {"out": self.folder}).items():
+            words += [] if value is None else [f"--{name}", str(value)]
+        for key, value in self.settings.items():
+            words += ["--set", f"{key}={value if isinstance(value, str) else json.dumps(value, separators=(',', ':'))}"]
+        return words
+
+    def is_trained(self) -> bool:
+        return is_run(self.folder) and is_finished(open_run(self.folder))
+
+    def missing_captions(self) -> list[tuple[str, str]]:
+        return [wanted for wanted in sorted(self.captions) if not self.predictions_file(*wanted).is_file()]
+
+    def lacks_timing(self) -> bool:
+        return self.timed and not self.timing_file.is_file()
+
+    def is_done(self) -> bool:
+        return not self.missing_captions() and not self.lacks_timing()
+
+    def failure(self) -> str | None:
+        """Why its last attempt failed."""
+        if self.is_done() or not self.failure_file.is_file():
+            return None
+        return self.failure_file.read_text("utf-8", "replace")
+
+    def status(self) -> str:
+        if self.is_done():
+            return "done"
+        return "failed" if self.failure() is not None else "started" if is_run(self.folder) else "new"
+
+
+def identity(plan: Plan, source: Source, weights: Weights) -> str:
+    """Of all that decides a run's weights. Defaults are left out, so that a new setting renames no stored run."""
+    defaults = asdict(MamsConfig())
+    method = plan.mams and {key: value for key, value in asdict(plan.mams).items() if value != defaults[key]}
+    return fingerprint(
+        [
+            [plan.backbone, upstream(plan.backbone).commit, plan.method, plan.size, plan.seed],
+            [plan.settings.model_dump(mode="json", exclude_defaults=True), method],
+            [source.dataset, source.fingerprints.get("train"), source.fingerprints.get("val")],
+            weights.fingerprint or weights.problem,
+        ]
+    )

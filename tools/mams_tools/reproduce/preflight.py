@@ -1,0 +1,114 @@
+"""All that would stop the runs, found before the first one starts."""
+
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from mams_patches.runtime.backbone import describe_backbone, load_backbone
+from mams_patches.runtime.engines import check_engine
+from mams_patches.runtime.errors import UserError
+from mams_patches.runtime.hooks import is_installed
+from mams_patches.runtime.manifest import read_manifest
+from mams_patches.runtime.run import is_run, open_run
+from mams_patches.runtime.settings import TrainSettings
+from mams_tools.reproduce.catalog import catalog
+from mams_tools.reproduce.jobs import Job
+from mams_tools.runs.data import split_of
+from mams_tools.runs.launch import check_rank_count
+from mams_tools.series.checkouts import find_checkout
+from mams_tools.series.survey import survey
+
+_TINY_GIGABYTES = 0.02
+
+
+def find_problems(jobs: Sequence[Job], at_once: int, *, on_slurm: bool, opens_weights: bool) -> list[str]:
+    """`opens_weights` also reads each backbone's weights, and fetches its vocabulary if that is on the hub."""
+    todo = [job for job in jobs if not job.is_done()]
+    problems = [job.source.problem for job in todo] + [job.weights.problem for job in todo]
+    for job in todo:
+        if job.source.problem is None and "val" not in job.source.fingerprints and _needs_val(job):
+            problems.append(f"{job.source.dataset} data: {job.source.manifest} has no val clips to choose on; add some")
+    for name, job in {job.plan.backbone: job for job in todo}.items():
+        problems.append(_failure(f"{name} packages", load_backbone, name))
+        problems.append(_failure(f"{name} checkout", _check_checkout, job))
+        if not on_slurm:
+            problems.append(_failure(f"{name} engine", check_engine, job.plan.settings))
+            problems.append(_failure(f"{name} ranks", check_rank_count, job.plan.settings.nproc))
+    untrained = [job for job in todo if not is_run(job.folder)]
+    if opens_weights:
+        given = (job for job in untrained if not (job.source.is_generated or job.source.problem or job.weights.problem))
+        for name, job in {job.plan.backbone: job for job in given}.items():
+            problems.append(_failure(f"{name} inputs", _check_assets, job))
+    if on_slurm and todo:
+        problems += _slurm_problems(todo)
+    problems += [_failure(f"run {job.name}", _check_stored, job) for job in jobs if is_run(job.folder)]
+    if untrained:
+        problems.append(_failure("disk space", _check_disk, untrained, at_once))
+    return list(dict.fromkeys(filter(None, problems)))
+
+
+def gigabytes_needed(jobs: Sequence[Job], at_once: int) -> float:
+    """Each run keeps its best and its last weights. While it saves, it holds a third, and two optimiser states."""
+    sizes = [
+        _TINY_GIGABYTES if job.plan.size == "tiny" else catalog().backbones[job.plan.backbone].gigabytes for job in jobs
+    ]
+    saving = sorted(size * (1 + 2 * _state_size(job.plan.settings)) for size, job in zip(sizes, jobs, strict=True))
+    return 2 * sum(sizes) + sum(saving[-at_once:])
+
+
+def _state_size(settings: TrainSettings) -> int:
+    """In units of the weights: two moments and a master copy, on every rank unless they are sharded."""
+    is_sharded = settings.engine == "fairscale" or (settings.engine == "deepspeed" and settings.zero_stage > 0)
+    return 3 * (1 if is_sharded else settings.nproc)
+
+
+def _failure(subject: str, check: Callable[..., object], *arguments: Any) -> str | None:
+    try:
+        check(*arguments)
+    except UserError as error:
+        return f"{subject}: {error}"
+    return None
+
+
+def _needs_val(job: Job) -> bool:
+    return job.plan.settings.checkpoint == "best" or ("val", "auto") in job.captions
+
+
+def _check_checkout(job: Job) -> None:
+    survey(job.plan.backbone, find_checkout(job.plan.backbone, job.checkout)).require_patchable()
+
+
+def _check_assets(job: Job) -> None:
+    clips, weights = split_of(read_manifest(job.source.manifest), "train"), job.weights.path
+    with tempfile.TemporaryDirectory() as temporary:
+        backbone = describe_backbone(job.plan.backbone)
+        backbone.write_assets(job.plan.settings, clips, None if weights is None else str(weights), Path(temporary))
+
+
+def _check_stored(job: Job) -> None:
+    """The name vouches for the configuration, unless someone trained something else into the folder."""
+    run, plan = open_run(job.folder), job.plan
+    if (run.backbone, run.seed, run.mams) == (plan.backbone, plan.seed, plan.mams):
+        stored = describe_backbone(run.backbone).settings(run).model_dump()
+        # A setting that the plan leaves at None is filled in from the data.
+        if all(value in (None, stored[key]) for key, value in plan.settings.model_dump().items()):
+            return
+    raise UserError(f"{job.folder} holds a run with another configuration; move it away")
+
+
+def _check_disk(jobs: Sequence[Job], at_once: int) -> None:
+    place = next(folder for folder in jobs[0].folder.parents if folder.exists())
+    needed, free = gigabytes_needed(jobs, at_once), shutil.disk_usage(place).free / 1e9
+    if free < needed:
+        raise UserError(f"{len(jobs)} runs need about {needed:.1f} GB, and {place} has {free:.1f} GB free; make room")
+
+
+def _slurm_problems(jobs: Sequence[Job]) -> Iterator[str]:
+    engines = sorted({str(job.plan.settings.engine) for job in jobs} & {"deepspeed", "fairscale"})
+    for package, extra in (("submitit", "slurm"), *zip(engines, engines, strict=True)):
+        if not is_installed(package):
+            yield f"{package}: it is not installed; in the mams folder, run: pip install '.[{extra}]'"
+    if absent := [program for program in ("sbatch", "srun", "squeue") if shutil.which(program) is None]:
+        yield f"Slurm: {', '.join(absent)} not found; submit from a login node, or leave out --slurm"

@@ -1,0 +1,1 @@
+"""From the predictions of finished runs to tables in four formats."""

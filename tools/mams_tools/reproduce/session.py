@@ -1,0 +1,107 @@
+"""One `mams reproduce`: check, train what is left, and report."""
+
+import logging
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from mams_patches.runtime.errors import UserError
+from mams_patches.runtime.files import read_record, write_json
+from mams_tools.reproduce import generated, slurm
+from mams_tools.reproduce.jobs import Job
+from mams_tools.reproduce.local import run_locally
+from mams_tools.reproduce.preflight import find_problems, gigabytes_needed
+from mams_tools.reproduce.report.writing import write_report
+from mams_tools.reproduce.study import Study
+
+log = logging.getLogger(__name__)
+FORMAT = 1
+_RECORD = "reproduce.json"
+Sbatch = Mapping[str, str | bool] | None
+"""None runs the jobs here."""
+
+
+def plan_only(study: Study, at_once: int, sbatch: Sbatch, *, opens_weights: bool = False) -> dict[str, Any]:
+    """The runs and all that is missing for them. It writes nothing into the output folder."""
+    _check_folder(study.options.out)
+    missing = find_problems(study.jobs, at_once, on_slurm=sbatch is not None, opens_weights=opens_weights)
+    needed = gigabytes_needed([job for job in study.jobs if job.status() == "new"], at_once)
+    return _summary(study) | {"missing": missing, "gigabytes": round(needed, 1)}
+
+
+def execute(study: Study, at_once: int, sbatch: Sbatch) -> dict[Job, str]:
+    """Returns the Slurm ids of the jobs that are in its queue."""
+    with _claimed(study.options.out):
+        for source in (job.source for job in study.jobs):
+            if source.is_generated and not source.manifest.is_file():
+                log.info("generating videos that stand in for %s", source.dataset)
+                generated.write_dataset(source.manifest, source.dataset)
+        done = sum(job.is_done() for job in study.jobs)
+        log.info("%d of %d runs are done; logs are in %s", done, len(study.jobs), study.options.out / "logs")
+        if sbatch is not None:
+            return slurm.submit(study.jobs, sbatch)
+        run_locally(study.jobs, at_once)
+        return {}
+
+
+def report(study: Study, queued: Mapping[Job, str]) -> tuple[dict[str, Any], str]:
+    """The command's result, and the tables as Markdown."""
+    _mark(study.options.out)
+    written = write_report(study)
+    return _summary(study, queued) | {"tables": written.tables, "files": written.files}, written.markdown
+
+
+def _summary(study: Study, queued: Mapping[Job, str] | None = None) -> dict[str, Any]:
+    options = study.options
+    runs = [_describe(job, (queued or {}).get(job)) for job in study.jobs]
+    return {"out": options.out, "size": options.size, "rehearsal": options.is_rehearsal, "runs": runs}
+
+
+def _describe(job: Job, slurm_id: str | None) -> dict[str, Any]:
+    plan, words = job.plan, ["mams", *job.arguments]
+    return {
+        "name": job.name,
+        "backbone": plan.backbone,
+        "dataset": job.source.dataset,
+        "method": plan.method,
+        "seed": plan.seed,
+        "tables": sorted(job.tables),
+        "command": shlex.join(words),
+        "argv": words,
+        "folder": job.folder,
+        "status": "submitted" if slurm_id else job.status(),
+        "slurm_id": slurm_id,
+        "error": None if slurm_id else job.failure(),
+    }
+
+
+def _check_folder(out: Path) -> None:
+    if (out / _RECORD).is_file():
+        read_record(out / _RECORD, FORMAT)
+    elif out.exists() and (not out.is_dir() or _has_visible_files(list(out.iterdir()))):
+        raise UserError(f"{out} exists and was not made by `mams reproduce`; choose another --out")
+
+
+def _has_visible_files(paths: Sequence[Path]) -> bool:
+    return any(not path.name.startswith(".") for path in paths)
+
+
+def _mark(out: Path) -> None:
+    _check_folder(out)
+    if not (out / _RECORD).is_file():
+        write_json(out / _RECORD, {"format": FORMAT})
+
+
+@contextmanager
+def _claimed(out: Path) -> Iterator[None]:
+    _mark(out)
+    try:
+        lock = filelock.FileLock(out / ".lock").acquire(timeout=1)
+    except filelock.Timeout:
+        raise UserError(f"another `mams reproduce` is at work in {out}; wait for it, or add --report-only") from None
+    with lock:
+        yield

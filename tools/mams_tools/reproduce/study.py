@@ -1,0 +1,140 @@
+"""From the tables that were asked for to their rows, and the runs behind them."""
+
+import functools
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mams_core import ConfigError
+from mams_patches.runtime.backbone import describe_backbone
+from mams_patches.runtime.errors import UserError
+from mams_tools.reproduce.catalog import Table, Variant, catalog
+from mams_tools.reproduce.inputs import Source, find_source, find_weights, given_checkouts
+from mams_tools.reproduce.jobs import Job, identity
+from mams_tools.reproduce.options import Options
+from mams_tools.runs.planning import METHOD_FIELDS, Plan, Request, make_plan
+
+
+@dataclass(frozen=True, eq=False)
+class Experiment:
+    """One variant of one backbone on one data set: a row of a table."""
+
+    backbone: str
+    variant: str
+    label: str
+    source: Source
+    paper: dict[str, float]
+    """Empty for a control, and in a rehearsal."""
+    jobs: dict[float, list[Job]]
+    """By learning rate, then seed."""
+
+    @property
+    def declared(self) -> Variant:
+        return catalog().variants[self.variant]
+
+    @property
+    def plan(self) -> Plan:
+        """At upstream's rate and the first seed."""
+        return next(iter(self.jobs.values()))[0].plan
+
+    @property
+    def all_jobs(self) -> list[Job]:
+        return [job for jobs in self.jobs.values() for job in jobs]
+
+
+class Study:
+    """Building it reads the inputs, and writes nothing into `options.out`."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self._jobs: dict[str, Job] = {}
+        self._source = functools.cache(functools.partial(find_source, options))
+        self._weights = functools.cache(functools.partial(find_weights, options))
+        rows = {number: self._rows(catalog().tables[number]) for number in options.tables}
+        if not (backbones := list(dict.fromkeys(row[0] for each in rows.values() for row in each))):
+            raise UserError(f"these tables have no row for {', '.join(options.backbones)}; leave out --backbone")
+        self._checkouts = given_checkouts(options.checkouts, backbones)
+        self.tables = {n: [self._experiment(n, *row) for row in each] for n, each in rows.items() if each}
+
+    @property
+    def jobs(self) -> list[Job]:
+        """Seed by seed, so that whole tables are there early."""
+        return sorted(self._jobs.values(), key=lambda job: job.plan.seed)
+
+    def _rows(self, table: Table) -> list[tuple[str, str, str, dict[str, float]]]:
+        """Backbone, data set, variant and the paper's figures, with each baseline's group kept together."""
+        groups: dict[tuple[str, str], dict[str, dict[str, float]]] = {}
+        for row in table.rows:
+            for dataset, figures in row.paper.items():
+                if row.backbone in (self.options.backbones or catalog().backbones):
+                    group = groups.setdefault((row.backbone, dataset), {})
+                    group[row.variant] = {} if self.options.is_rehearsal else figures
+        if self.options.controls and table.kind == "scores":
+            for (backbone, _), group in groups.items():
+                variants = catalog().variants.items()
+                group |= {name: {} for name, each in variants if each.control and each.only in (None, backbone)}
+        return [(*key, variant, figures) for key, group in groups.items() for variant, figures in group.items()]
+
+    def _experiment(self, table: int, backbone: str, dataset: str, name: str, paper: dict[str, float]) -> Experiment:
+        entry, variant, source = (
+            catalog().backbones[backbone],
+            catalog().variants[name],
+            self._source(backbone, dataset),
+        )
+        method = variant.method or entry.method
+        own = variant.settings | variant.by_backbone.get(backbone, {})
+        if variant.takes_small_frames:
+            own["frames"] = _small_frames(self._plan(backbone, entry.method, source, variant, {})[0])
+        plan, settings = self._plan(backbone, method, source, variant, own)
+
+        jobs = {}
+        for factor in (1.0,) if plan.mams is None else self.options.sweep:
+            rate = plan.settings.learning_rate if factor == 1 else float(f"{plan.settings.learning_rate * factor:.6g}")
+            changed = settings if factor == 1 else settings | {"learning_rate": rate}
+            stem = f"{backbone}-{dataset}-{method if variant.routes_at_random else re.sub(r'[, ]+', '-', name)}"
+            jobs[rate] = [self._job(stem, plan, changed, source, seed) for seed in range(self.options.seeds)]
+        label = variant.label.format(backbone=entry.label, frames=plan.settings.frames)
+        experiment = Experiment(backbone, name, label, source, paper, jobs)
+
+        modules = plan.mams.module_names if plan.mams and variant.routes_at_random else ()
+        for job in experiment.all_jobs:
+            job.tables.add(table)
+            job.timed |= catalog().tables[table].kind == "timing"
+            job.captions |= {(source.split, module) for module in ("auto", *modules)}
+            job.captions |= {("val", "auto")} if len(jobs) > 1 else set()
+        return experiment
+
+    def _plan(
+        self, backbone: str, method: str, source: Source, variant: Variant, own: dict[str, Any]
+    ) -> tuple[Plan, dict[str, Any]]:
+        """The user's settings override ours, but not those that make the row what it is."""
+        entry, options = catalog().backbones[backbone], self.options
+        settings = dict(entry.generated) if source.is_generated else {}
+        if not options.is_rehearsal:
+            settings = {"dataset": source.dataset} | entry.paper | variant.paper
+        elif source.split == "val":
+            settings["checkpoint"] = "best"  # As at paper size, so that the rehearsal takes the same path.
+        given = options.settings_for(backbone)
+        settings |= {key: given[key] for key in given if method != "baseline" or key not in METHOD_FIELDS} | own
+        try:
+            return make_plan(Request(Path(), None, backbone, method, options.size, settings=settings)), settings
+        except (UserError, ConfigError) as error:
+            scope = "--set BACKBONE.KEY=VALUE changes one backbone alone"
+            raise UserError(f"{backbone} with --method {method}: {error} ({scope})") from None
+
+    def _job(self, stem: str, like: Plan, settings: dict[str, Any], source: Source, seed: int) -> Job:
+        plan = make_plan(Request(Path(), None, like.backbone, like.method, like.size, seed, settings=settings))
+        weights, out = self._weights(plan.backbone), self.options.out
+        key = identity(plan, source, weights)
+        if key not in self._jobs:
+            # Two rows can come to the same configuration, and the run keeps the name of the one that came first.
+            name = next((path.name for path in (out / "runs").glob(f"*-{key}")), f"{stem}-seed{seed}-{key}")
+            self._jobs[key] = Job(out, name, plan, settings, source, weights, self._checkouts.get(plan.backbone))
+        return self._jobs[key]
+
+
+def _small_frames(plan: Plan) -> int:
+    assert plan.mams is not None
+    per_slot = describe_backbone(plan.backbone).frames_per_slot
+    return plan.mams.small_slots(plan.settings.frames // per_slot, per_slot)[-1] * per_slot

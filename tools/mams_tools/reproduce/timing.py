@@ -1,0 +1,64 @@
+"""Table 5's measurements of a trained run, on one device."""
+
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from mams_core import without_dropout
+from mams_patches.runtime import ranks
+from mams_patches.runtime.backbone import Captioner, load_backbone
+from mams_patches.runtime.captioning import calibration_sample, mams_of, predict
+from mams_patches.runtime.manifest import Clip
+from mams_patches.runtime.run import Run
+from mams_patches.runtime.training.checkpoints import chosen_checkpoint
+from mams_patches.runtime.weights import load_exactly
+from mams_tools.bench.meters import hardware, timed
+from mams_tools.runs.training import checkout_for
+
+FORMAT = 1
+DECODERS = ("upstream", "fast")
+SAMPLE = 32
+"""How many videos are timed one by one."""
+
+
+def time_run(run: Run, clips: Sequence[Clip], checkout: Path | None) -> dict[str, Any]:
+    """For each decoder: seconds for one video in each module, and for all of `clips` as they are routed."""
+    ranks.start_process_group()
+    decoders = {}
+    with load_backbone(run.backbone).open(run, checkout_for(run.backbone, checkout)) as captioner:
+        load_exactly(captioner.model, chosen_checkpoint(run).weights)
+        for decoder in DECODERS:
+            captioner.fast = decoder == "fast"
+            measured = _seconds_per_video(captioner, [clips[i] for i in calibration_sample(len(clips), SAMPLE)])
+            with timed(measured, "total_time"):
+                predictions = predict(captioner, clips)
+            measured["videos_large"] = sum(row["module"] == "large" for row in predictions)
+            if run.mams is not None:
+                measured["videos_small"] = len(clips) - measured["videos_large"]
+            decoders[decoder] = measured
+    return {"format": FORMAT, "hardware": hardware(), "decoders": decoders}
+
+
+@torch.no_grad()
+def _seconds_per_video(captioner: Captioner, clips: Sequence[Clip]) -> dict[str, float]:
+    """Medians, from frames in memory to a caption. Each module gets the same videos, and the first warms it up."""
+    mams = mams_of(captioner.model)
+    config = mams.config if mams else None
+    modules = {"time_large": "large"} | ({"time_small": config.module_names[-2]} if config else {})
+    rounds: list[dict[str, float]] = []
+    with without_dropout(captioner.model):
+        for clip in (clips[0], *clips):
+            (loaded,) = captioner.load([clip])
+            rounds.append({})
+            for measure, module in modules.items():
+                if mams is not None:
+                    mams.configure_inference(module=module, inference_share=None)
+                with timed(rounds[-1], measure):
+                    batch = captioner.encode(loaded)
+                    _ = mams.generate(batch) if mams else captioner.adapter.generate(captioner.adapter.large, batch)
+    if mams is not None and config is not None:
+        mams.config = config
+    return {measure: statistics.median(each[measure] for each in rounds[1:]) for measure in modules}

@@ -1,0 +1,53 @@
+"""Doing what is left of one job, in a process that is there for nothing else."""
+
+import gc
+import shlex
+import sys
+import traceback
+from itertools import groupby
+
+import torch
+
+from mams_patches.runtime.errors import exit_status
+from mams_patches.runtime.files import write_json, write_json_lines, write_text
+from mams_patches.runtime.run import open_run
+from mams_tools.cli import app
+from mams_tools.output import configure_logging
+from mams_tools.reproduce.jobs import Job
+from mams_tools.reproduce.timing import time_run
+from mams_tools.runs.evaluation import Inference, predict_clips, split_clips
+
+
+def work(job: Job, with_timing: bool) -> None:
+    """A failure leaves its cause in the job's failure file, and exits with 1."""
+    configure_logging()
+    try:
+        _work(job, with_timing)
+    except Exception as error:
+        if exit_status(error) is None:
+            traceback.print_exc()
+        cause = " ".join((str(error) if exit_status(error) else f"{type(error).__name__}: {error}").splitlines())
+        print(f"mams: {cause}", file=sys.stderr)
+        write_text(job.failure_file, cause.encode(errors="replace").decode())
+        sys.exit(1)
+
+
+def _work(job: Job, with_timing: bool) -> None:
+    if not job.is_trained():
+        print(shlex.join(["mams", *job.arguments]), file=sys.stderr)
+        # The very command that --dry-run prints. Typer turns a Ctrl-C into a status.
+        if status := app(job.arguments, prog_name="mams", standalone_mode=False):
+            sys.exit(status)
+        gc.collect()
+        torch.cuda.empty_cache()
+    run, settings = open_run(job.folder), job.plan.settings
+    for split, wanted in groupby(job.missing_captions(), key=lambda each: each[0]):
+        modules = [module for _, module in wanted]
+        routings = [{} if module == "auto" else {"module": module} for module in modules]
+        clips, _ = split_clips(run, split, job.source.manifest, settings.skip_bad)
+        results = predict_clips(run, clips, routings, Inference(job.checkout, settings.nproc))
+        for module, predictions in zip(modules, results, strict=True):
+            write_json_lines(job.predictions_file(split, module), predictions)
+    if with_timing and job.lacks_timing():
+        clips, _ = split_clips(run, job.source.split, job.source.manifest, settings.skip_bad)
+        write_json(job.timing_file, time_run(run, clips, job.checkout))
