@@ -1,6 +1,7 @@
 """Submitting jobs to Slurm through submitit, one for each run."""
 
 import getpass
+import logging
 import re
 import subprocess
 from collections.abc import Mapping, Sequence
@@ -11,6 +12,7 @@ from mams_tools.reproduce.fingerprints import fingerprint
 from mams_tools.reproduce.jobs import Job
 from mams_tools.reproduce.worker import work
 
+log = logging.getLogger(__name__)
 _MINUTES = 24 * 60
 _MOST_TIMEOUTS = 30
 _OURS = ("job-name", "output", "error", "nodes", "ntasks", "ntasks-per-node", "array", "signal")
@@ -76,9 +78,10 @@ def _submit(job: Job, options: Mapping[str, str | bool]) -> str:
         srun_args=[f"--cpus-per-task={asked['cpus_per_task']}"] if "cpus_per_task" in asked else [],
         additional_parameters=asked,
     )
-    submitted = executor.submit(_Requeued(), job)
-    job.failure_file.unlink(missing_ok=True)
-    return str(submitted.job_id)
+    if (failure := job.failure()) is not None:
+        log.warning("%s failed, and is submitted again: %s", job.name, failure)
+        job.failure_file.unlink()
+    return str(executor.submit(_Requeued(), job).job_id)
 
 
 def _slurm_name(job: Job) -> str:
