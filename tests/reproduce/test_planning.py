@@ -11,6 +11,7 @@ import pytest
 from mams_patches.runtime.files import write_json
 from mams_patches.runtime.manifest import read_manifest, write_manifest
 from mams_tools.reproduce.catalog import catalog
+from mams_tools.reproduce.local import gpus_of_lanes
 from mams_tools.reproduce.options import Options
 from mams_tools.reproduce.study import Study
 from support.backbones import checkout_or_skip, micro
@@ -71,6 +72,7 @@ def test_only_a_change_that_reaches_training_gives_a_run_another_name(tmp_path):
     shutil.copytree(manifest.parent, tmp_path / "moved")
     assert names(tmp_path / "elsewhere", tmp_path / "moved" / manifest.name) == first
     assert names(out, manifest, settings={"epochs": 7}) == first  # the recipe's own value
+    assert names(out, manifest, settings={"save_every": 5, "workers": 3}) == first
     assert not names(out, manifest, settings={"univl.epochs": 2}) & first
     assert [name.split("-")[2] for name in names(out, manifest, settings={"small_frames": 2}) & first] == ["baseline"]
 
@@ -78,6 +80,11 @@ def test_only_a_change_that_reaches_training_gives_a_run_another_name(tmp_path):
     started = names(out, manifest, weights={"univl": [weights]})
     weights.write_bytes(b"two")
     assert len(first | started | names(out, manifest, weights={"univl": [weights]})) == 6
+
+    (tmp_path / "bert").mkdir()
+    before = names(out, manifest, settings={"vocabulary": str(tmp_path / "bert")})
+    (tmp_path / "bert" / "vocab.txt").write_text("word")
+    assert not names(out, manifest, settings={"vocabulary": str(tmp_path / "bert")}) & before
 
     clips = read_manifest(manifest)
     write_manifest(manifest, [*clips[:-1], replace(clips[-1], captions=("another test caption",))])
@@ -95,6 +102,28 @@ def test_stored_runs_keep_their_names_in_later_releases(tmp_path):
 
 def test_rows_that_come_to_one_configuration_share_a_run(tmp_path):
     assert len(names(tmp_path, controls=True, settings={"frames": 32})) == len(names(tmp_path, controls=True)) - 1
+
+
+def test_a_setting_passes_the_rows_by_that_have_no_use_for_it(tmp_path):
+    study = Study(Options(tmp_path, [2], "tiny", controls=True, backbones=["univl"], settings={"small_share": 0.3}))
+    shares = {job.plan.method: job.plan.mams and job.plan.mams.small_share for job in study.jobs}
+    assert shares == {"baseline": None, "mams": 0.3, "mams-learned": 0.5}
+
+
+def test_runs_at_once_get_their_own_gpus_or_are_refused(command, monkeypatch, tmp_path):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 4)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,3,6,7")
+    assert gpus_of_lanes(2, 2) == ["2,3", "6,7"]
+    arguments = ("reproduce", "--table=2", "--size=paper", "--nproc=2", "--jobs=3", "--dry-run", "--json")
+    assert any("needs 6 GPUs" in problem for problem in command(*arguments, "--out", tmp_path)[0]["missing"])
+
+
+def test_a_report_alone_refuses_a_wrong_path_and_replaces_no_fuller_report(command, tmp_path):
+    arguments = ("reproduce", "--table=2", "--report-only", "--out", tmp_path)
+    assert "typo.jsonl" in command(*arguments, "--data=youcook2=typo.jsonl", status=2)[1]
+    for more in (["--size=paper"], ["--size=tiny"], ["--size=paper", "--backbone=univl"]):
+        command(*arguments, *more)
+    assert {path.stem for path in tmp_path.glob("*.md")} == {"report-2", "report-tiny-2", "report-2-univl"}
 
 
 def test_all_that_is_missing_is_listed_before_anything_starts(command, manifests, tmp_path, monkeypatch):

@@ -160,7 +160,10 @@ def test_times_are_compared_with_the_same_decoder_and_hardware(study):
 
     def record(variant, gpu, **upstream):
         fast = {key: value / 4 if "time" in key else value for key, value in upstream.items()}
-        stored = {"hardware": {"gpu": gpu, "torch": "2"}, "decoders": {"upstream": upstream, "fast": fast}}
+        stored = {
+            "hardware": {"gpu": gpu, "cpu": "a CPU", "cores": 4, "threads": 2, "torch": "2"},
+            "decoders": {"upstream": upstream, "fast": fast},
+        }
         write_json(jobs_of(made, variant)[0].timing_file, {"format": 1, **stored})
 
     record("baseline", "A100", time_large=0.4, videos_large=16, total_time=8)
@@ -174,7 +177,9 @@ def test_times_are_compared_with_the_same_decoder_and_hardware(study):
         None,
     ]
     record("mams", "H100", **times)
-    assert cell(write_report(made), "mams", "total_time", decoder="fast")["gain"] is None
+    report = write_report(made)
+    assert cell(report, "mams", "total_time", decoder="fast")["change"] is None
+    assert "do not all compare" in report.markdown
 
 
 def test_figure_4_lists_the_wins_of_16_frames_and_users_text_stays_text(study, clips):

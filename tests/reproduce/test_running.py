@@ -1,5 +1,6 @@
-"""`mams reproduce` training for real, on this machine and through a stand-in for Slurm's three programs."""
+"""`mams reproduce` training for real, on this machine and through a stand-in for Slurm's programs."""
 
+import contextlib
 import json
 import os
 import shlex
@@ -13,9 +14,10 @@ import psutil
 import pytest
 
 from mams_patches.runtime.run import open_run
+from mams_patches.runtime.training.checkpoints import chosen_checkpoint
 from mams_tools.runs.evaluation import evaluate
 from support.backbones import checkout_or_skip, micro
-from support.runs import assert_same_weights, weights_of
+from support.runs import assert_same_weights, train, weights_of
 
 
 def arguments_for(name, table, out, **changes):
@@ -52,7 +54,7 @@ def test_it_survives_a_kill_and_a_failed_run_and_then_trains_nothing(command, ma
     assert command(*arguments, "--dry-run")[0]["runs"][1]["status"] == "started"
 
     # So high a rate overflows, which fails the sweep's run and no other.
-    result, errors = command(*arguments, "--sweep=1e38", status=1)
+    result, errors = command(*arguments, "--sweep=1e38", "--set=save_every=7", status=1)
     assert [run["status"] for run in result["runs"]] == ["done", "done", "failed"]
     assert "1 of 3 runs failed" in errors
     assert any(result["runs"][2]["error"] in note for note in result["tables"]["2"]["notes"])
@@ -79,6 +81,7 @@ def slurm(tmp_path, monkeypatch, without_java):
     scripts = {
         "sbatch": f'n=$(ls {queue} | wc -l); cp "$1" {queue}/1$n; echo "Submitted batch job 1$n"',
         "squeue": f'for f in $(ls {queue}); do echo "$f $(sed -n "s/^#SBATCH --job-name=//p" {queue}/$f)"; done',
+        "scontrol": f'echo "$@" > {tmp_path}/scontrol',
         "srun": 'while [ "$1" != "${1#--}" ]; do [ "$1" = --output ] && shift; shift; done; exec "$@"',
     }
     for name, script in scripts.items():
@@ -92,7 +95,15 @@ def test_paper_runs_ask_slurm_for_their_gpus_once(command, manifests, slurm, tmp
     checkout_or_skip("swinbert")
     monkeypatch.setattr("mams_tools.reproduce.preflight.gigabytes_needed", lambda *given: 0)
     data = (f"--data={name}={manifests('videos')}" for name in ("msvd", "msrvtt"))
-    options = ("--slurm", "--sbatch=partition=a100", "--sbatch=comment=a; b", "--set=from_scratch=true", "--json")
+    options = (
+        "--slurm",
+        "--sbatch=partition=a100",
+        "--sbatch=comment=a; b",
+        "--sbatch=gres=tmp:1G",
+        "--jobs=3",
+        "--set=from_scratch=true",
+        "--json",
+    )
     arguments = ("reproduce", "--table=5", *data, *options, "--out", tmp_path / "out")
     for _ in range(2):
         result, _ = command(*arguments)
@@ -103,6 +114,34 @@ def test_paper_runs_ask_slurm_for_their_gpus_once(command, manifests, slurm, tmp
     assert len(list(slurm.iterdir())) == 4
     for option in ("gpus-per-node=8", "cpus-per-task=88", "partition=a100", "time=1440", "comment='a; b'"):
         assert f"#SBATCH --{option}\n" in (slurm / "10").read_text()
+    assert ["--dependency=afterany:10" in (slurm / f"1{n}").read_text() for n in range(4)] == [False] * 3 + [True]
+
+
+def test_slurms_warning_saves_and_requeues_and_moved_weights_still_resume(command, manifests, slurm, tmp_path):
+    manifest = manifests("features")
+    start = train(micro("univl"), manifest, tmp_path / "start", "baseline", steps=1)
+    weights = chosen_checkpoint(start).weights.rename(tmp_path / "here.safetensors")
+    arguments = [*arguments_for("univl", 2, tmp_path / "out", epochs=99999), f"--data=youcook2={manifest}", "--slurm"]
+    for attempt in range(2):
+        run = command(*arguments, f"--weights=univl={weights}")[0]["runs"][0]
+        folder, script = Path(run["folder"]), slurm / run["slurm_id"]
+        saved = set(folder.glob("checkpoints/step-*"))
+        job = subprocess.Popen(["bash", script], env=os.environ | {"SLURM_JOB_ID": script.name}, start_new_session=True)
+        try:
+            while set(folder.glob("checkpoints/step-*")) <= saved:
+                assert job.poll() is None
+                time.sleep(0.05)
+            for process in psutil.Process(job.pid).children(recursive=True):
+                process.send_signal(signal.SIGUSR2)
+            job.wait(120)
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(job.pid, signal.SIGKILL)
+        assert (tmp_path / "out" / "logs" / f"{run['name']}.log").read_text().count("stopped and saved") == attempt + 1
+        assert (tmp_path / "scontrol").read_text() == f"requeue {script.name}\n"
+        for queued in slurm.iterdir():
+            queued.write_text("")  # squeue no longer names it
+        weights = weights.rename(tmp_path / "moved.safetensors")
 
 
 def test_slurm_jobs_train_caption_and_time_table_5(command, slurm, tmp_path):

@@ -30,7 +30,7 @@ def reproduce(
         str | None, typer.Option(metavar="FACTORS", help="Also try MAMS at these multiples of the rate; val chooses.")
     ] = None,
     backbone: Annotated[Texts, typer.Option(metavar="NAME", help="Only this backbone's rows.")] = None,
-    jobs: Annotated[int | None, typer.Option(min=1, help="Runs at once. Default: 1, or a tiny run a core.")] = None,
+    jobs: Annotated[int | None, typer.Option(min=1, help="The most runs at once.")] = None,
     nproc: Annotated[int | None, typer.Option(min=1, help="Ranks for each run; the global batch stays.")] = None,
     slurm: Annotated[bool, typer.Option("--slurm", help="Submit the runs to Slurm, and return.")] = False,
     sbatch: Annotated[Texts, typer.Option(metavar="KEY=VALUE", help="An option for sbatch.")] = None,
@@ -65,7 +65,10 @@ def reproduce(
 
         for_slurm = parse_sbatch(sbatch or ()) if slurm else None
         options = Options(out.resolve(), size=size or default_size(slurm), seeds=seeds, controls=controls, **asked)
-        study, at_once = Study(options), jobs or default_at_once(options.size)
+        study = Study(options)
+        at_once = jobs or (len(study.jobs) if slurm else default_at_once(options.size))
+        if report_only:
+            session.check_inputs(study)
         plan = None if report_only else session.plan_only(study, at_once, for_slurm, opens_weights=not dry_run)
     if plan is not None and dry_run:
         return _show_plan(plan, as_json)

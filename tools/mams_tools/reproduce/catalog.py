@@ -36,6 +36,8 @@ class Variant(_Declared):
     settings: Settings = {}
     paper: Settings = {}
     by_backbone: dict[str, Settings] = {}
+    ignores: list[str] = []
+    """Settings that its method has no use for."""
     control: bool = False
     only: str | None = None
     takes_small_frames: bool = False

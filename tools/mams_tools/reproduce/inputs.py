@@ -1,5 +1,6 @@
 """The data, weights and checkout of a backbone. What is missing is noted, so that all of it can be listed at once."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -99,6 +100,13 @@ def find_weights(options: Options, backbone: str) -> Weights:
         return Weights()
     cure = f"download {expected} (docs/{backbone}.md has the link), and give --weights {backbone}=FILE"
     return Weights(Path(expected), problem=f"{backbone} weights: {cure}")
+
+
+def fingerprint_folders(options: Options, backbone: str) -> list[str]:
+    """Of each folder that a `--set` names, such as a vocabulary's."""
+    values = (value for _, value in sorted(options.settings_for(backbone).items()) if isinstance(value, str) and value)
+    folders = (Path(value).absolute() for value in values if os.path.isdir(value))  # noqa: PTH112 - any text is safe
+    return [fingerprint_files(sorted(filter(Path.is_file, folder.iterdir()))) for folder in folders]
 
 
 def given_checkouts(given: Sequence[str], backbones: Sequence[str]) -> dict[str, Path]:

@@ -1,12 +1,14 @@
 """One run to train, with the captions and times that the tables need from it."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from mams_core import MamsConfig
 from mams_patches.runtime.run import is_run, open_run
+from mams_patches.runtime.settings import TrainSettings
 from mams_tools.reproduce.fingerprints import fingerprint
 from mams_tools.reproduce.inputs import Source, Weights
 from mams_tools.runs.planning import Plan
@@ -89,15 +91,24 @@ class Job:
         return "failed" if self.failure() is not None else "started" if is_run(self.folder) else "new"
 
 
-def identity(plan: Plan, source: Source, weights: Weights) -> str:
+def harmless_settings(settings: TrainSettings) -> set[str]:
+    """Those that change no weight, and so may change between two starts of a run."""
+    return {"save_every", "workers"} if settings.seed_samples else {"save_every"}
+
+
+def identity(plan: Plan, source: Source, weights: Weights, folders: Sequence[str]) -> str:
     """Of all that decides a run's weights. Defaults are left out, so that a new setting renames no stored run."""
     defaults = asdict(MamsConfig())
     method = plan.mams and {key: value for key, value in asdict(plan.mams).items() if value != defaults[key]}
     return fingerprint(
         [
             [plan.backbone, upstream(plan.backbone).commit, plan.method, plan.size, plan.seed],
-            [plan.settings.model_dump(mode="json", exclude_defaults=True), method],
+            [
+                plan.settings.model_dump(mode="json", exclude_defaults=True, exclude=harmless_settings(plan.settings)),
+                method,
+            ],
             [source.dataset, source.fingerprints.get("train"), source.fingerprints.get("val")],
             weights.fingerprint or weights.problem,
+            *folders,
         ]
     )

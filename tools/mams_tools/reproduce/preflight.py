@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from mams_patches.runtime.backbone import describe_backbone, load_backbone
 from mams_patches.runtime.engines import check_engine
 from mams_patches.runtime.errors import UserError
@@ -14,7 +16,7 @@ from mams_patches.runtime.manifest import read_manifest
 from mams_patches.runtime.run import is_run, open_run
 from mams_patches.runtime.settings import TrainSettings
 from mams_tools.reproduce.catalog import catalog
-from mams_tools.reproduce.jobs import Job
+from mams_tools.reproduce.jobs import Job, harmless_settings
 from mams_tools.runs.data import split_of
 from mams_tools.runs.launch import check_rank_count
 from mams_tools.series.checkouts import find_checkout
@@ -35,27 +37,35 @@ def find_problems(jobs: Sequence[Job], at_once: int, *, on_slurm: bool, opens_we
         problems.append(_failure(f"{name} checkout", _check_checkout, job))
         if not on_slurm:
             problems.append(_failure(f"{name} engine", check_engine, job.plan.settings))
-            problems.append(_failure(f"{name} ranks", check_rank_count, job.plan.settings.nproc))
-    untrained = [job for job in todo if not is_run(job.folder)]
+            problems.append(_failure(f"{name} ranks", _check_gpus, job, at_once))
+    new = [job for job in todo if not is_run(job.folder)]
     if opens_weights:
-        given = (job for job in untrained if not (job.source.is_generated or job.source.problem or job.weights.problem))
+        given = (job for job in new if not (job.source.is_generated or job.source.problem or job.weights.problem))
         for name, job in {job.plan.backbone: job for job in given}.items():
             problems.append(_failure(f"{name} inputs", _check_assets, job))
     if on_slurm and todo:
         problems += _slurm_problems(todo)
     problems += [_failure(f"run {job.name}", _check_stored, job) for job in jobs if is_run(job.folder)]
-    if untrained:
-        problems.append(_failure("disk space", _check_disk, untrained, at_once))
+    if todo:
+        problems.append(_failure("disk space", _check_disk, todo, at_once))
     return list(dict.fromkeys(filter(None, problems)))
 
 
 def gigabytes_needed(jobs: Sequence[Job], at_once: int) -> float:
     """Each run keeps its best and its last weights. While it saves, it holds a third, and two optimiser states."""
+    jobs = [job for job in jobs if not job.is_done() and not job.is_trained()]
     sizes = [
         _TINY_GIGABYTES if job.plan.size == "tiny" else catalog().backbones[job.plan.backbone].gigabytes for job in jobs
     ]
     saving = sorted(size * (1 + 2 * _state_size(job.plan.settings)) for size, job in zip(sizes, jobs, strict=True))
-    return 2 * sum(sizes) + sum(saving[-at_once:])
+    return max(0, 2 * sum(sizes) + sum(saving[-at_once:]) - sum(map(_gigabytes_saved, jobs)))
+
+
+def _gigabytes_saved(job: Job) -> float:
+    try:
+        return sum(file.stat().st_size for file in job.folder.glob("checkpoints/step-*/*")) / 1e9
+    except FileNotFoundError:  # A job on Slurm has just replaced its checkpoint.
+        return 0
 
 
 def _state_size(settings: TrainSettings) -> int:
@@ -76,6 +86,15 @@ def _needs_val(job: Job) -> bool:
     return job.plan.settings.checkpoint == "best" or ("val", "auto") in job.captions
 
 
+def _check_gpus(job: Job, at_once: int) -> None:
+    ranks, visible = job.plan.settings.nproc, torch.cuda.device_count()
+    check_rank_count(ranks)
+    if job.plan.size == "paper" and 0 < visible < ranks * at_once:
+        raise UserError(
+            f"--jobs {at_once} with {ranks} ranks each needs {ranks * at_once} GPUs, not {visible}; lower one"
+        )
+
+
 def _check_checkout(job: Job) -> None:
     survey(job.plan.backbone, find_checkout(job.plan.backbone, job.checkout)).require_patchable()
 
@@ -93,7 +112,8 @@ def _check_stored(job: Job) -> None:
     if (run.backbone, run.seed, run.mams) == (plan.backbone, plan.seed, plan.mams):
         stored = describe_backbone(run.backbone).settings(run).model_dump()
         # A setting that the plan leaves at None is filled in from the data.
-        if all(value in (None, stored[key]) for key, value in plan.settings.model_dump().items()):
+        planned = plan.settings.model_dump(exclude=harmless_settings(plan.settings))
+        if all(value in (None, stored[key]) for key, value in planned.items()):
             return
     raise UserError(f"{job.folder} holds a run with another configuration; move it away")
 
@@ -102,7 +122,10 @@ def _check_disk(jobs: Sequence[Job], at_once: int) -> None:
     place = next(folder for folder in jobs[0].folder.parents if folder.exists())
     needed, free = gigabytes_needed(jobs, at_once), shutil.disk_usage(place).free / 1e9
     if free < needed:
-        raise UserError(f"{len(jobs)} runs need about {needed:.1f} GB, and {place} has {free:.1f} GB free; make room")
+        raise UserError(
+            f"{len(jobs)} runs, {min(at_once, len(jobs))} at once, need about {needed:.1f} GB, and {place} has "
+            f"{free:.1f} GB free; make room{', or lower --jobs' if at_once > 1 else ''}"
+        )
 
 
 def _slurm_problems(jobs: Sequence[Job]) -> Iterator[str]:

@@ -2,7 +2,7 @@
 
 import logging
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -29,7 +29,7 @@ def plan_only(study: Study, at_once: int, sbatch: Sbatch, *, opens_weights: bool
     """The runs and all that is missing for them. It writes nothing into the output folder."""
     _check_folder(study.options.out)
     missing = find_problems(study.jobs, at_once, on_slurm=sbatch is not None, opens_weights=opens_weights)
-    needed = gigabytes_needed([job for job in study.jobs if job.status() == "new"], at_once)
+    needed = gigabytes_needed(study.jobs, at_once)
     return _summary(study) | {"missing": missing, "gigabytes": round(needed, 1)}
 
 
@@ -43,9 +43,22 @@ def execute(study: Study, at_once: int, sbatch: Sbatch) -> dict[Job, str]:
         done = sum(job.is_done() for job in study.jobs)
         log.info("%d of %d runs are done; logs are in %s", done, len(study.jobs), study.options.out / "logs")
         if sbatch is not None:
-            return slurm.submit(study.jobs, sbatch)
+            return slurm.submit(study.jobs, at_once, sbatch)
         run_locally(study.jobs, at_once)
         return {}
+
+
+def check_inputs(study: Study) -> None:
+    """For a report alone. Runs are found by their inputs, so a row without them would look as if it was never run."""
+    options, absent = study.options, []
+    for job in study.jobs:
+        given = (job.source.dataset in options.data, job.plan.backbone in options.weights)
+        for problem, is_given in zip((job.source.problem, job.weights.problem), given, strict=True):
+            if problem is not None and is_given:
+                raise UserError(problem)
+            absent.append(problem)
+    for problem in dict.fromkeys(filter(None, absent)):
+        log.warning("warning: some rows stay empty for want of %s", problem)
 
 
 def report(study: Study, queued: Mapping[Job, str]) -> tuple[dict[str, Any], str]:
@@ -75,19 +88,15 @@ def _describe(job: Job, slurm_id: str | None) -> dict[str, Any]:
         "folder": job.folder,
         "status": "submitted" if slurm_id else job.status(),
         "slurm_id": slurm_id,
-        "error": None if slurm_id else job.failure(),
+        "error": job.failure(),
     }
 
 
 def _check_folder(out: Path) -> None:
     if (out / _RECORD).is_file():
         read_record(out / _RECORD, FORMAT)
-    elif out.exists() and (not out.is_dir() or _has_visible_files(list(out.iterdir()))):
+    elif out.exists() and (not out.is_dir() or any(out.glob("[!.]*"))):
         raise UserError(f"{out} exists and was not made by `mams reproduce`; choose another --out")
-
-
-def _has_visible_files(paths: Sequence[Path]) -> bool:
-    return any(not path.name.startswith(".") for path in paths)
 
 
 def _mark(out: Path) -> None:

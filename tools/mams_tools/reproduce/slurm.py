@@ -4,13 +4,14 @@ import getpass
 import logging
 import re
 import subprocess
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mams_patches.runtime.errors import UserError
 from mams_tools.reproduce.fingerprints import fingerprint
 from mams_tools.reproduce.jobs import Job
-from mams_tools.reproduce.worker import work
+from mams_tools.reproduce.processes import SECONDS_TO_SAVE, JobProcess, stop_all
 
 log = logging.getLogger(__name__)
 _MINUTES = 24 * 60
@@ -18,16 +19,22 @@ _MOST_TIMEOUTS = 30
 _OURS = ("job-name", "output", "error", "nodes", "ntasks", "ntasks-per-node", "array", "signal")
 
 
-class _Requeued:
-    """submitit requeues a function that has a `checkpoint`. The run folder already holds all that there is to keep."""
+class _Task:
+    """What a Slurm job runs. Before a timeout or preemption, submitit calls `checkpoint` and requeues its result."""
+
+    def __init__(self) -> None:
+        self.running: list[JobProcess] = []
 
     def __call__(self, job: Job) -> None:
-        work(job, with_timing=True)
+        self.running.append(JobProcess(job, with_timing=True))
+        if not self.running[0].finish():
+            sys.exit(f"mams: {job.failure()}; see {job.log}")
 
     def checkpoint(self, job: Job) -> Any:
         from submitit.helpers import DelayedSubmission
 
-        return DelayedSubmission(self, job)
+        stop_all(self.running)
+        return DelayedSubmission(_Task(), job)
 
 
 def parse_sbatch(given: Sequence[str]) -> dict[str, str | bool]:
@@ -44,16 +51,19 @@ def parse_sbatch(given: Sequence[str]) -> dict[str, str | bool]:
     return options
 
 
-def submit(jobs: Sequence[Job], options: Mapping[str, str | bool]) -> dict[Job, str]:
+def submit(jobs: Sequence[Job], at_once: int, options: Mapping[str, str | bool]) -> dict[Job, str]:
     """The Slurm id of each job that is not done. One that is still queued or running is not submitted again."""
     from submitit.core.utils import FailedJobError
 
     todo = [job for job in jobs if not job.is_done()]
     queued = _queue() if todo else {}
-    ids = {}
-    for job in todo:
+    ids = {job: queued[_slurm_name(job)] for job in todo if _slurm_name(job) in queued}
+    for job in [job for job in todo if job not in ids]:
+        # Each waits for the one `at_once` places before it, however that one ends.
+        waits = [f"afterany:{list(ids.values())[-at_once]}"] if len(ids) >= at_once else []
+        dependency = ",".join(filter(None, [str(options.get("dependency", "")), *waits]))
         try:
-            ids[job] = queued.get(_slurm_name(job)) or _submit(job, options)
+            ids[job] = _submit(job, {**options, "dependency": dependency})
         except FailedJobError as error:
             sent = f"; {len(ids)} runs are in the queue, and stay there" if ids else ""
             raise UserError(f"sbatch refused {job.name}: {error}{sent}") from None
@@ -65,13 +75,15 @@ def _submit(job: Job, options: Mapping[str, str | bool]) -> str:
 
     settings = job.plan.settings
     asked: dict[str, Any] = {"time": _MINUTES, "cpus-per-task": settings.nproc * (settings.workers + 1)}
-    if not any(name.startswith(("gres", "gpus")) for name in options) and job.plan.size == "paper":
+    names_gpus = "gpu" in str(options.get("gres")) or any(name.startswith("gpus") for name in options)
+    if job.plan.size == "paper" and not names_gpus:
         asked["gpus-per-node"] = settings.nproc
     asked = {name.replace("-", "_"): value for name, value in (asked | dict(options)).items() if value != ""}
     executor = submitit.SlurmExecutor(job.out / "slurm", max_num_timeout=_MOST_TIMEOUTS)
     executor.update_parameters(
         job_name=_slurm_name(job),
-        time=int(asked.pop("time")),
+        time=(minutes := int(asked.pop("time"))),
+        signal_delay_s=min(SECONDS_TO_SAVE + 60, minutes * 60 // 4),
         ntasks_per_node=1,  # `mams train` starts the ranks.
         stderr_to_stdout=True,
         # Since Slurm 22.05, srun does not inherit this from sbatch.
@@ -80,8 +92,7 @@ def _submit(job: Job, options: Mapping[str, str | bool]) -> str:
     )
     if (failure := job.failure()) is not None:
         log.warning("%s failed, and is submitted again: %s", job.name, failure)
-        job.failure_file.unlink()
-    return str(executor.submit(_Requeued(), job).job_id)
+    return str(executor.submit(_Task(), job).job_id)
 
 
 def _slurm_name(job: Job) -> str:

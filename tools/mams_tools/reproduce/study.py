@@ -10,7 +10,7 @@ from mams_core import ConfigError
 from mams_patches.runtime.backbone import describe_backbone
 from mams_patches.runtime.errors import UserError
 from mams_tools.reproduce.catalog import Table, Variant, catalog
-from mams_tools.reproduce.inputs import Source, find_source, find_weights, given_checkouts
+from mams_tools.reproduce.inputs import Source, find_source, find_weights, fingerprint_folders, given_checkouts
 from mams_tools.reproduce.jobs import Job, identity
 from mams_tools.reproduce.options import Options
 from mams_tools.runs.planning import METHOD_FIELDS, Plan, Request, make_plan
@@ -51,6 +51,7 @@ class Study:
         self._jobs: dict[str, Job] = {}
         self._source = functools.cache(functools.partial(find_source, options))
         self._weights = functools.cache(functools.partial(find_weights, options))
+        self._folders = functools.cache(functools.partial(fingerprint_folders, options))
         rows = {number: self._rows(catalog().tables[number]) for number in options.tables}
         if not (backbones := list(dict.fromkeys(row[0] for each in rows.values() for row in each))):
             raise UserError(f"these tables have no row for {', '.join(options.backbones)}; leave out --backbone")
@@ -115,8 +116,8 @@ class Study:
             settings = {"dataset": source.dataset} | entry.paper | variant.paper
         elif source.split == "val":
             settings["checkpoint"] = "best"  # As at paper size, so that the rehearsal takes the same path.
-        given = options.settings_for(backbone)
-        settings |= {key: given[key] for key in given if method != "baseline" or key not in METHOD_FIELDS} | own
+        ignored = METHOD_FIELDS if method == "baseline" else variant.ignores
+        settings |= {key: value for key, value in options.settings_for(backbone).items() if key not in ignored} | own
         try:
             return make_plan(Request(Path(), None, backbone, method, options.size, settings=settings)), settings
         except (UserError, ConfigError) as error:
@@ -126,7 +127,7 @@ class Study:
     def _job(self, stem: str, like: Plan, settings: dict[str, Any], source: Source, seed: int) -> Job:
         plan = make_plan(Request(Path(), None, like.backbone, like.method, like.size, seed, settings=settings))
         weights, out = self._weights(plan.backbone), self.options.out
-        key = identity(plan, source, weights)
+        key = identity(plan, source, weights, self._folders(plan.backbone))
         if key not in self._jobs:
             # Two rows can come to the same configuration, and the run keeps the name of the one that came first.
             name = next((path.name for path in (out / "runs").glob(f"*-{key}")), f"{stem}-seed{seed}-{key}")

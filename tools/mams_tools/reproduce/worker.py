@@ -4,16 +4,17 @@ import gc
 import shlex
 import sys
 import traceback
+from dataclasses import replace
 from itertools import groupby
 
 import torch
 
 from mams_patches.runtime.errors import exit_status
 from mams_patches.runtime.files import write_json, write_json_lines, write_text
-from mams_patches.runtime.run import open_run
+from mams_patches.runtime.run import is_run, open_run
 from mams_tools.cli import app
 from mams_tools.output import configure_logging
-from mams_tools.reproduce.jobs import Job
+from mams_tools.reproduce.jobs import Job, harmless_settings
 from mams_tools.reproduce.timing import time_run
 from mams_tools.runs.evaluation import Inference, predict_clips, split_clips
 
@@ -34,6 +35,8 @@ def work(job: Job, with_timing: bool) -> None:
 
 def _work(job: Job, with_timing: bool) -> None:
     if not job.is_trained():
+        if is_run(job.folder):
+            _update_record(job)
         print(shlex.join(["mams", *job.arguments]), file=sys.stderr)
         # The very command that --dry-run prints. Typer turns a Ctrl-C into a status.
         if status := app(job.arguments, prog_name="mams", standalone_mode=False):
@@ -51,3 +54,11 @@ def _work(job: Job, with_timing: bool) -> None:
     if with_timing and job.lacks_timing():
         clips, _ = split_clips(run, job.source.split, job.source.manifest, settings.skip_bad)
         write_json(job.timing_file, time_run(run, clips, job.checkout))
+
+
+def _update_record(job: Job) -> None:
+    """Since the run began, its starting weights may have moved, and settings that change no weight may have changed."""
+    run, settings, weights = open_run(job.folder), job.plan.settings, job.weights.path
+    changed = run.settings | settings.model_dump(include=harmless_settings(settings))
+    with run.locked():
+        replace(run, settings=changed, weights=None if weights is None else str(weights.resolve())).save()

@@ -33,6 +33,8 @@ class Cell:
     gain_sd: float | None = None
     gain_low: float | None = None
     gain_high: float | None = None
+    change: float | None = None
+    """Of a time: the gain as a share of the baseline's."""
 
 
 @dataclass(frozen=True)
@@ -94,8 +96,10 @@ def _timing_cells(row: Experiment, outcome: Outcome, baseline: Outcome | None) -
         for measure in TIMES if row.plan.mams else (name for name in TIMES if "small" not in name):
             values = {seed: record["decoders"][decoder][measure] for seed, record in ours.items()}
             against = measure.replace("small", "large")  # The baseline's one module counts as large.
-            gains = [values[seed] - theirs[seed]["decoders"][decoder][against] for seed in comparable]
-            yield _cell(measure, decoder, values, gains if "time" in measure else [])
+            before = {seed: theirs[seed]["decoders"][decoder][against] for seed in comparable if "time" in measure}
+            gains = [values[seed] - time for seed, time in before.items()]
+            change = sum(gains) / sum(before.values()) if before else None
+            yield replace(_cell(measure, decoder, values, gains), change=change)
 
 
 def _cell(measure: str, decoder: str | None, values: Mapping[int, float], gains: Sequence[float]) -> Cell:

@@ -1,6 +1,7 @@
 """The footnotes of a table: how our figures were made, and where the paper contradicts itself."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from mams_patches.runtime.backbone import describe_backbone
 from mams_patches.runtime.scoring.bootstrap import RESAMPLES
@@ -28,7 +29,7 @@ def table_notes(table: Table, results: Sequence[Result], options: Options) -> li
             notes.append(note.text if options.is_rehearsal else f"{note.text} {note.figures}".strip())
     for job in (job for result in results for job in result.experiment.all_jobs):
         if (failure := job.failure()) is not None:
-            notes.append(f"The run {job.name} failed: {failure}")
+            notes.append(f"The last attempt at {job.name} failed: {failure}")
     return list(dict.fromkeys(notes))
 
 
@@ -52,9 +53,15 @@ def _timing_notes(table: Table, results: Sequence[Result]) -> Iterator[str]:
         "includes starting the program, which the paper's times do. In parentheses is the change from our baseline "
         "with the same decoder and hardware."
     )
-    for hardware in (record["hardware"] for result in results for record in timings(result.outcome).values()):
-        device = hardware["gpu"] or f"{hardware['threads']} thread(s) of {hardware['cpu']}"
-        yield f"Timed on {device}, in fp32, with torch {hardware['torch']}."
+    setups = dict.fromkeys(_setup(each["hardware"]) for result in results for each in timings(result.outcome).values())
+    yield from (f"Timed on {setup}." for setup in setups)
+    if len(setups) > 1:
+        yield "These times do not all compare. Delete the runs' metrics/timing-*.json to time them again."
+
+
+def _setup(hardware: Mapping[str, Any]) -> str:
+    processor = f"{hardware['threads']} of {hardware['cores']} threads of {hardware['cpu']}"
+    return f"{' and '.join(filter(None, [hardware['gpu'], processor]))}, in fp32, with torch {hardware['torch']}"
 
 
 def _data_notes(result: Result, options: Options) -> Iterator[str]:
@@ -68,7 +75,7 @@ def _data_notes(result: Result, options: Options) -> Iterator[str]:
     if source.split == "val":
         chosen = ["checkpoint"] * (result.experiment.plan.settings.checkpoint == "best")
         chosen += ["learning rate with MAMS"] * (len(options.sweep) > 1)
-        bias = f", which also chose the {' and the '.join(chosen)}; so the scores are optimistic" if chosen else ""
+        bias = f", which also chose the {' and the '.join(chosen)}. That flatters the scores" if chosen else ""
         yield f"{dataset.label} has no test captions, so its rows report val{bias}."
 
 

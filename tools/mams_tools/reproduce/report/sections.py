@@ -47,7 +47,7 @@ def table_section(number: int, results: Sequence[Result], options: Options) -> S
     header = ["Data", "Model", "", *names.get(table.kind, (*METRIC_NAMES.values(), "Small, %"))]
     groups = []
     for result in results:
-        lines = _timing_lines(result) if table.kind == "timing" else _score_lines(result, options.seeds)
+        lines = (_timing_lines if table.kind == "timing" else _score_lines)(result, options.seeds)
         group = [["", "", *line, *[""] * len(header)][: len(header)] for line in lines]
         group[0][:2] = data_label(result), result.experiment.label
         groups.append(group)
@@ -59,18 +59,22 @@ def _score_lines(result: Result, seeds: int) -> Iterator[Line]:
     cells, share = [result.cell(metric) for metric in METRICS], result.cell("small_share")
     if result.experiment.paper:
         yield ["paper", *(_number(cell.paper, ".1f") for cell in cells)]
-    finished = len(result.outcome.scores)
-    name = f"ours, {finished} of {seeds} seeds" if 0 < finished < seeds else "ours"
-    yield [name, *(_ours(cell, ".1f") for cell in cells), _ours(share, ".0f", scale=100)]
+    yield [_whose(cells[0], seeds), *(_ours(cell, ".1f") for cell in cells), _ours(share, ".0f", scale=100)]
     if result.baseline is not None:
         yield ["gain", *map(_gain, cells)]
 
 
-def _timing_lines(result: Result) -> Iterator[Line]:
+def _timing_lines(result: Result, seeds: int) -> Iterator[Line]:
     if result.experiment.paper:
         yield ["paper", *(_number(result.cell(measure, DECODERS[0]).paper, "g") for measure in TIMES)]
-    for decoder, name in zip(DECODERS, ("ours, upstream's decoder", "ours, fast decoder"), strict=True):
-        yield [name, *(_time(result.cell(measure, decoder)) for measure in TIMES)]
+    for decoder, name in zip(DECODERS, ("upstream's decoder", "fast decoder"), strict=True):
+        cells = [result.cell(measure, decoder) for measure in TIMES]
+        yield [f"{_whose(cells[-1], seeds)}, {name}", *map(_time, cells)]
+
+
+def _whose(cell: Cell, seeds: int) -> str:
+    finished = len(cell.by_seed or ())
+    return f"ours, {finished} of {seeds} seeds" if 0 < finished < seeds else "ours"
 
 
 def _number(value: float | None, form: str) -> str:
@@ -92,4 +96,4 @@ def _time(cell: Cell) -> str:
     if cell.ours is None or "time" not in cell.measure:
         return _ours(cell, ".0f")
     text = f"{_ours(cell, '.2f')} s" if cell.measure == "total_time" else f"{_ours(cell, '.1f', scale=1000)} ms"
-    return text if cell.gain is None else f"{text} ({cell.gain / (cell.ours - cell.gain):+z.0%})"
+    return text if cell.change is None else f"{text} ({cell.change:+z.0%})"

@@ -34,8 +34,7 @@ class Report:
 
 def write_report(study: Study) -> Report:
     options, outcomes = study.options, collect(study)
-    # Other tables get other files, so that the tables can be asked for one after another.
-    stem = "-".join(["report", *(map(str, options.tables) if len(options.tables) < len(catalog().tables) else ())])
+    stem = _stem(options)
     size = "tiny rehearsal" if options.is_rehearsal else options.size
     sections: list[Section] = []
     tables, plots, texts = {}, {}, {}
@@ -60,6 +59,12 @@ def write_report(study: Study) -> Report:
         write_text(options.out / f"{stem}{ending}", text.encode(errors="replace").decode())  # A path need not be text.
     write_json(options.out / f"{stem}.json", {"format": FORMAT, "rehearsal": options.is_rehearsal, "tables": tables})
     return Report(tables, texts[".md"], [options.out / f"{stem}{ending}" for ending in (*texts, ".json")])
+
+
+def _stem(options: Options) -> str:
+    """A rehearsal or a part gets its own files, so that it never replaces the whole report."""
+    tables = map(str, options.tables) if len(options.tables) < len(catalog().tables) else ()
+    return "-".join(["report", *["tiny"] * options.is_rehearsal, *tables, *sorted(set(options.backbones))])
 
 
 def _row(result: Result) -> dict[str, Any]:
