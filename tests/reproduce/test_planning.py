@@ -149,12 +149,17 @@ def test_all_that_is_missing_is_listed_before_anything_starts(command, manifests
     assert not (tmp_path / "out").exists()
 
 
-def test_weights_of_the_wrong_kind_are_found_before_anything_starts(command, manifests, tmp_path):
+def test_damaged_weights_and_test_videos_are_found_before_anything_starts(command, tmp_path):
     checkout_or_skip("swinbert")
-    (tmp_path / "weights").write_bytes(b"junk")
-    given = (f"--data=msvd={manifests('videos')}", f"--weights=swinbert={tmp_path / 'weights'}")
-    _, errors = command("reproduce", "--table=4", "--size=tiny", *given, "--out", tmp_path / "out", status=2)
-    assert "damaged" in errors
+    manifest = make_manifest(tmp_path / "data", "videos")
+    for file in (tmp_path / "weights", manifest.parent / "test-22.mkv"):
+        file.write_bytes(b"junk")
+    given = (f"--data=msvd={manifest}", f"--weights=swinbert={tmp_path / 'weights'}", "--json")
+    plan, _ = command("reproduce", "--table=4", "--size=tiny", *given, "--out", tmp_path / "out", status=2)
+    video, weights = plan["missing"]
+    assert "test-22.mkv" in video
+    assert "--set skip_bad=true" in video
+    assert "weights is damaged" in weights
     assert not (tmp_path / "out").exists()
 
 

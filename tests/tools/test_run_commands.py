@@ -245,3 +245,12 @@ def test_doctor_gives_a_command_for_all_that_is_missing(mams, tmp_path):
     assert {"torch", "transformers", "gpu", "java", "deepspeed", "apex", "univl checkout"} <= checks.keys()
     assert all(check["ok"] or check["mend"] for check in checks.values())
     assert checks["torch"]["ok"] and not checks["java"]["ok"]
+
+
+def test_a_run_from_before_random_frames_existed_captions_as_it_did(run, command, manifests, tmp_path):
+    old = shutil.copytree(run, tmp_path / "old")
+    record = json.loads((old / "run.json").read_text())
+    del record["mams"]["random_frames"]
+    (old / "run.json").write_text(json.dumps(record))
+    video = read_manifest(manifests("videos"))[0].video
+    assert command("caption", old, video, "--json") == command("caption", run, video, "--json")

@@ -69,7 +69,7 @@ def reproduce(
         at_once = jobs or (len(study.jobs) if slurm else default_at_once(options.size))
         if report_only:
             session.check_inputs(study)
-        plan = None if report_only else session.plan_only(study, at_once, for_slurm, opens_weights=not dry_run)
+        plan = None if report_only else session.plan_only(study, at_once, for_slurm, opens_files=not dry_run)
     if plan is not None and dry_run:
         return _show_plan(plan, as_json)
     if plan is not None and plan["missing"]:

@@ -17,7 +17,7 @@ from mams_patches.runtime.run import is_run, open_run
 from mams_patches.runtime.settings import TrainSettings
 from mams_tools.reproduce.catalog import catalog
 from mams_tools.reproduce.jobs import Job, harmless_settings
-from mams_tools.runs.data import split_of
+from mams_tools.runs.data import readable, split_of
 from mams_tools.runs.launch import check_rank_count
 from mams_tools.series.checkouts import find_checkout
 from mams_tools.series.survey import survey
@@ -25,8 +25,8 @@ from mams_tools.series.survey import survey
 _TINY_GIGABYTES = 0.02
 
 
-def find_problems(jobs: Sequence[Job], at_once: int, *, on_slurm: bool, opens_weights: bool) -> list[str]:
-    """`opens_weights` also reads each backbone's weights, and fetches its vocabulary if that is on the hub."""
+def find_problems(jobs: Sequence[Job], at_once: int, *, on_slurm: bool, opens_files: bool) -> list[str]:
+    """`opens_files` also decodes the clips, reads the weights, and fetches a vocabulary that is on the hub."""
     todo = [job for job in jobs if not job.is_done()]
     problems = [job.source.problem for job in todo] + [job.weights.problem for job in todo]
     for job in todo:
@@ -38,11 +38,8 @@ def find_problems(jobs: Sequence[Job], at_once: int, *, on_slurm: bool, opens_we
         if not on_slurm:
             problems.append(_failure(f"{name} engine", check_engine, job.plan.settings))
             problems.append(_failure(f"{name} ranks", _check_gpus, job, at_once))
-    new = [job for job in todo if not is_run(job.folder)]
-    if opens_weights:
-        given = (job for job in new if not (job.source.is_generated or job.source.problem or job.weights.problem))
-        for name, job in {job.plan.backbone: job for job in given}.items():
-            problems.append(_failure(f"{name} inputs", _check_assets, job))
+    if opens_files:
+        problems += _unreadable_inputs(jobs)
     if on_slurm and todo:
         problems += _slurm_problems(todo)
     problems += [_failure(f"run {job.name}", _check_stored, job) for job in jobs if is_run(job.folder)]
@@ -97,6 +94,28 @@ def _check_gpus(job: Job, at_once: int) -> None:
 
 def _check_checkout(job: Job) -> None:
     survey(job.plan.backbone, find_checkout(job.plan.backbone, job.checkout)).require_patchable()
+
+
+def _unreadable_inputs(jobs: Sequence[Job]) -> Iterator[str | None]:
+    """This takes minutes at paper size, so it passes over the inputs that a run has already begun on."""
+    begun = {(job.plan.backbone, job.source.dataset) for job in jobs if is_run(job.folder)}
+    first: dict[tuple[str, str], Job] = {}
+    for job in jobs:
+        if not (job.source.is_generated or job.source.problem or job.weights.problem):
+            first.setdefault((job.plan.backbone, job.source.dataset), job)
+    for (backbone, dataset), job in first.items():
+        if (backbone, dataset) not in begun:
+            yield _failure(f"{dataset} data", _check_clips, job)
+            yield _failure(f"{backbone} inputs", _check_assets, job)
+
+
+def _check_clips(job: Job) -> None:
+    clips = [clip for clip in read_manifest(job.source.manifest) if clip.split in job.source.fingerprints]
+    settings = job.plan.settings
+    try:
+        readable(describe_backbone(job.plan.backbone), settings, clips, settings.skip_bad)
+    except UserError as error:
+        raise UserError(str(error).replace("--skip-bad", "--set skip_bad=true")) from None
 
 
 def _check_assets(job: Job) -> None:

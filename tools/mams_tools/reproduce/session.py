@@ -25,10 +25,10 @@ Sbatch = Mapping[str, str | bool] | None
 """None runs the jobs here."""
 
 
-def plan_only(study: Study, at_once: int, sbatch: Sbatch, *, opens_weights: bool = False) -> dict[str, Any]:
+def plan_only(study: Study, at_once: int, sbatch: Sbatch, *, opens_files: bool = False) -> dict[str, Any]:
     """The runs and all that is missing for them. It writes nothing into the output folder."""
     _check_folder(study.options.out)
-    missing = find_problems(study.jobs, at_once, on_slurm=sbatch is not None, opens_weights=opens_weights)
+    missing = find_problems(study.jobs, at_once, on_slurm=sbatch is not None, opens_files=opens_files)
     needed = gigabytes_needed(study.jobs, at_once)
     return _summary(study) | {"missing": missing, "gigabytes": round(needed, 1)}
 
