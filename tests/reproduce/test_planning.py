@@ -53,6 +53,15 @@ def test_a_run_that_tables_share_is_listed_once_and_nothing_is_written(command, 
     assert not (tmp_path / "out").exists()
 
 
+def test_one_data_set_needs_and_reports_no_other(command, tmp_path):
+    arguments = ("reproduce", "--table=all", "--size=paper", "--dataset=msrvtt", "--json", "--out", tmp_path)
+    plan, _ = command(*arguments, "--dry-run")
+    assert [problem.split()[0] for problem in plan["missing"] if " data: " in problem] == ["msrvtt"]
+    tables = command(*arguments, "--report-only")[0]["tables"]
+    assert list(tables) == list("134567")
+    assert {row["dataset"] for table in tables.values() for row in table["rows"]} == {"msrvtt"}
+
+
 def test_controls_seeds_and_a_sweep(tmp_path):
     study = Study(Options(tmp_path, [2], "paper", seeds=2, controls=True, backbones=["univl"], sweep=[1, 0.1]))
     rows = {row.variant: row for row in study.tables[2]}

@@ -12,7 +12,7 @@ from mams_patches.runtime.errors import TrainingError, UserError
 from mams_tools.commands.runs import CheckoutOption, SetOption, parse_assignments
 from mams_tools.output import JsonFlag, emit
 from mams_tools.reproduce.catalog import catalog
-from mams_tools.reproduce.options import Options, parse_paths, parse_sweep, parse_tables
+from mams_tools.reproduce.options import Options, parse_names, parse_paths, parse_sweep, parse_tables
 
 log = logging.getLogger(__name__)
 Texts = list[str] | None
@@ -30,6 +30,7 @@ def reproduce(
         str | None, typer.Option(metavar="FACTORS", help="Also try MAMS at these multiples of the rate; val chooses.")
     ] = None,
     backbone: Annotated[Texts, typer.Option(metavar="NAME", help="Only this backbone's rows.")] = None,
+    dataset: Annotated[Texts, typer.Option(metavar="NAME", help="Only this data set's rows.")] = None,
     jobs: Annotated[int | None, typer.Option(min=1, help="The most runs at once.")] = None,
     nproc: Annotated[int | None, typer.Option(min=1, help="Ranks for each run; the global batch stays.")] = None,
     slurm: Annotated[bool, typer.Option("--slurm", help="Submit the runs to Slurm, and return.")] = False,
@@ -49,7 +50,8 @@ def reproduce(
         raise UserError("--sbatch does nothing without --slurm; add that")
     asked: dict[str, Any] = {
         "tables": parse_tables(table),
-        "backbones": [name.strip() for text in backbone or () for name in text.split(",")],
+        "backbones": parse_names(backbone or ()),
+        "datasets": parse_names(dataset or ()),
         "data": parse_paths(data or (), "--data", catalog().datasets, "data set of the paper"),
         "weights": parse_paths(weights or (), "--weights", catalog().backbones, "backbone of the paper"),
         "checkouts": checkout or (),

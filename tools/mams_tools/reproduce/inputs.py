@@ -44,7 +44,8 @@ def find_source(options: Options, backbone: str, dataset: str) -> Source:
         names = dict.fromkeys(("train", "val", split), fingerprint(["generated", generated.VERSION, dataset]))
         return Source(dataset, generated.generated_manifest(options.out, dataset), split, names, is_generated=True)
     if dataset not in options.data:
-        problem = f"{dataset} data: make a manifest with `mams prepare {dataset}`, and give --data {dataset}=MANIFEST"
+        cure = f"give --data {dataset}=MANIFEST from `mams prepare {dataset}`, or choose the others with --dataset"
+        problem = f"{dataset} data: {cure}"
         return Source(dataset, Path(f"{dataset}.jsonl"), split, problem=problem)
     try:
         return _given_source(options.data[dataset], backbone, dataset)

@@ -18,7 +18,8 @@ class Options:
     seeds: int = 1
     controls: bool = False
     backbones: Sequence[str] = ()
-    """Empty for all of them."""
+    datasets: Sequence[str] = ()
+    """Like `backbones`, the ones whose rows are wanted; empty for all of them."""
     data: Mapping[str, Sequence[Path]] = field(default_factory=dict)
     weights: Mapping[str, Sequence[Path]] = field(default_factory=dict)
     checkouts: Sequence[str] = ()
@@ -30,6 +31,8 @@ class Options:
     def __post_init__(self) -> None:
         for name in (*self.backbones, *(key.partition(".")[0] for key in self.settings if "." in key)):
             _check_name(name, catalog().backbones, "backbone of the paper")
+        for name in self.datasets:
+            _check_name(name, catalog().datasets, "data set of the paper")
         for name in (name for name, paths in self.weights.items() if len(paths) > 1):
             raise UserError(f"--weights is given twice for {name}; give one file")
 
@@ -37,15 +40,22 @@ class Options:
     def is_rehearsal(self) -> bool:
         return self.size == "tiny"
 
+    def wants(self, backbone: str, dataset: str) -> bool:
+        return backbone in (self.backbones or [backbone]) and dataset in (self.datasets or [dataset])
+
     def settings_for(self, backbone: str) -> dict[str, Any]:
         common = {key: value for key, value in self.settings.items() if "." not in key}
         own = {key.partition(".")[2]: value for key, value in self.settings.items() if key.startswith(f"{backbone}.")}
         return common | own
 
 
+def parse_names(given: Sequence[str]) -> list[str]:
+    return [name.strip().lower() for text in given for name in text.split(",")]
+
+
 def parse_tables(given: Sequence[str]) -> list[int]:
     known = {str(number): number for number in catalog().tables}
-    names = [name.strip().lower() for text in given for name in text.split(",")]
+    names = parse_names(given)
     for name in names:
         _check_name(name, [*known, "all"], "table")
     return [number for name, number in known.items() if name in names or "all" in names]

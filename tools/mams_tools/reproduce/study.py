@@ -54,7 +54,8 @@ class Study:
         self._folders = functools.cache(functools.partial(fingerprint_folders, options))
         rows = {number: self._rows(catalog().tables[number]) for number in options.tables}
         if not (backbones := list(dict.fromkeys(row[0] for each in rows.values() for row in each))):
-            raise UserError(f"these tables have no row for {', '.join(options.backbones)}; leave out --backbone")
+            chosen = ", ".join([*options.backbones, *options.datasets])
+            raise UserError(f"these tables have no row for {chosen}; leave out --backbone or --dataset")
         self._checkouts = given_checkouts(options.checkouts, backbones)
         self.tables = {n: [self._experiment(n, *row) for row in each] for n, each in rows.items() if each}
 
@@ -68,7 +69,7 @@ class Study:
         groups: dict[tuple[str, str], dict[str, dict[str, float]]] = {}
         for row in table.rows:
             for dataset, figures in row.paper.items():
-                if row.backbone in (self.options.backbones or catalog().backbones):
+                if self.options.wants(row.backbone, dataset):
                     group = groups.setdefault((row.backbone, dataset), {})
                     group[row.variant] = {} if self.options.is_rehearsal else figures
         if self.options.controls and table.kind == "scores":

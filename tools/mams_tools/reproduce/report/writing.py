@@ -45,7 +45,7 @@ def write_report(study: Study) -> Report:
         if table.kind == "frames":
             section.plot = f"{stem}-table-{number}"
             plots[section.plot] = _save_plot(frames_plot(results, options), options, section.plot)
-        if table.figure is not None:
+        if table.figure is not None and any(each.source.dataset == table.figure.dataset for each in experiments):
             figure, wins = fewer_frames_section(table, results, options)
             sections.append(figure)
             texts[f"-figure-{table.figure.number}.csv"] = _contests_csv(wins, size)
@@ -64,7 +64,9 @@ def write_report(study: Study) -> Report:
 def _stem(options: Options) -> str:
     """A rehearsal or a part gets its own files, so that it never replaces the whole report."""
     tables = map(str, options.tables) if len(options.tables) < len(catalog().tables) else ()
-    return "-".join(["report", *["tiny"] * options.is_rehearsal, *tables, *sorted(set(options.backbones))])
+    return "-".join(
+        ["report", *["tiny"] * options.is_rehearsal, *tables, *sorted({*options.backbones, *options.datasets})]
+    )
 
 
 def _row(result: Result) -> dict[str, Any]:
