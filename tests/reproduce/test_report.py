@@ -84,7 +84,8 @@ def test_a_gain_and_its_interval_are_those_of_mams_score(study, clips):
     assert (found["paper"], found["sd"]) == (127.3, None)
     assert cell(report, "mams", "small_share")["ours"] == 0.25
     assert f"{expected.value:+.1f} [{expected.low:+.1f}, {expected.high:+.1f}]" in report.markdown
-    assert "so this is other data" in report.markdown
+    assert "MSVD (other data)" in report.markdown
+    assert "The published test split has 670" in report.markdown
 
 
 def test_a_cell_that_was_not_run_is_empty_and_seeds_are_paired(study, clips):

@@ -28,6 +28,8 @@ class Source:
     fingerprints: dict[str, str] = field(default_factory=dict)
     """By split."""
     is_generated: bool = False
+    is_other_data: bool = False
+    """Its reported split is not the published one, by name or by size."""
     problem: str | None = None
 
 
@@ -80,7 +82,9 @@ def _given_source(manifests: Sequence[Path], backbone: str, dataset: str) -> Sou
         for name, members in splits.items()
         if members
     }
-    return Source(dataset, manifest, split, names)
+    published = catalog().datasets[dataset]
+    is_other = (split, len(splits[split])) != (published.split, published.clips)
+    return Source(dataset, manifest, split, names, is_other_data=is_other)
 
 
 def reported_split(clips: Sequence[Clip], dataset: str) -> str:

@@ -69,9 +69,9 @@ def _data_notes(result: Result, options: Options) -> Iterator[str]:
     dataset = catalog().datasets[source.dataset]
     for count in sorted({len(rows) for rows in result.outcome.predictions.values()}):
         origin = "generated videos" if source.is_generated else f"clips of {source.manifest}"
-        published = f" The published {dataset.split} split has {dataset.clips:,}, so this is other data."
-        is_other = not source.is_generated and (count, source.split) != (dataset.clips, dataset.split)
-        yield f"The {dataset.label} rows are scored on {source.split}: {count:,} {origin}.{published * is_other}"
+        published = f" The published {dataset.split} split has {dataset.clips:,}."
+        differs = not source.is_generated and (source.is_other_data or count != dataset.clips)
+        yield f"The {dataset.label} rows are scored on {source.split}: {count:,} {origin}.{published * differs}"
     if source.split == "val":
         chosen = ["checkpoint"] * (result.experiment.plan.settings.checkpoint == "best")
         chosen += ["learning rate with MAMS"] * (len(options.sweep) > 1)

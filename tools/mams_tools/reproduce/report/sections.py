@@ -38,7 +38,7 @@ def titled(title: str, options: Options) -> str:
 def data_label(result: Result) -> str:
     source = result.experiment.source
     name = catalog().datasets[source.dataset].label
-    return f"{name} (generated)" if source.is_generated else name
+    return f"{name} (generated)" if source.is_generated else f"{name} (other data)" if source.is_other_data else name
 
 
 def table_section(number: int, results: Sequence[Result], options: Options) -> Section:
