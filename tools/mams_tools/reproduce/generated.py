@@ -1,5 +1,6 @@
 """Stand-ins for the paper's data sets, on which a laptop can rehearse."""
 
+import colorsys
 import zlib
 from pathlib import Path
 
@@ -13,8 +14,7 @@ from mams_tools.reproduce.catalog import catalog
 VERSION = 1
 """Raise it when the clips change. It stands for their content in a run's name."""
 _FRAMES, _SIDE, _CELLS = 32, 32, 4
-_COLOURS = {"red": (230, 20, 30), "green": (20, 200, 40), "blue": (30, 60, 240), "yellow": (250, 240, 40)}
-_FLOORS = {"dark": 30, "grey": 130}
+_HUES = ("red", "yellow", "green", "cyan", "blue", "magenta")
 
 
 def generated_manifest(out: Path, dataset: str) -> Path:
@@ -37,11 +37,16 @@ def write_dataset(manifest: Path, dataset: str) -> None:
 
 
 def _draw_video(random: np.random.Generator) -> tuple[np.ndarray, tuple[str, ...]]:
-    """A ball shows for a stretch of the video, which can be so short that a few sampled frames miss it."""
-    colour, floor = random.choice(list(_COLOURS)), random.choice(list(_FLOORS))
-    pixels = np.full((_FRAMES, _SIDE, _SIDE, 3), _FLOORS[floor], dtype=np.uint8)
-    length = random.choice([4, 8, 16, 32])
+    """A ball shows for a stretch of the video, which can be so short that a few sampled frames miss it.
+
+    Some hues and floors lie close to the border between two names, so that no model gets every caption right.
+    """
+    hue, brightness = random.uniform(), random.integers(20, 160)
+    colour, floor = _HUES[round(hue * len(_HUES)) % len(_HUES)], "dark" if brightness < 90 else "grey"
+    pixels = np.full((_FRAMES, _SIDE, _SIDE, 3), brightness, dtype=np.uint8)
+    length = random.choice([3, 8, 16, 32])
     start = random.integers(_FRAMES - length + 1)
     rows, columns = np.indices((_SIDE, _SIDE)) - random.uniform(14, _SIDE - 14, size=(2, 1, 1))
-    pixels[start : start + length, np.hypot(rows, columns) < random.uniform(13, 16)] = _COLOURS[colour]
+    ball = np.hypot(rows, columns) < random.uniform(13, 16)
+    pixels[start : start + length, ball] = colorsys.hsv_to_rgb(hue, 0.9, 240)
     return pixels, (f"a {colour} ball appears on a {floor} floor", f"a {colour} ball is on a {floor} floor")

@@ -74,8 +74,8 @@ def fewer_frames_section(table: Table, results: Sequence[Result], options: Optio
         for each in wins[:_SHOWN]
     ]
     notes = [
-        f"Of {len(contests):,} videos, {fewer} score higher on {len(wins):,}, and {more} on {losses:,}. "
-        f"The {len(groups)} widest wins are shown.",
+        f"Of {len(contests):,} videos, {fewer} score higher on {len(wins):,}, and {more} on {losses:,}."
+        + f" The {_SHOWN} widest wins are shown." * (len(wins) > _SHOWN),
         "CIDEr is the video's own, averaged over the seeds; the captions are the first seed's. Two trainings with "
         "equal frames would also differ on some videos, so a win alone does not show that frames were the cause.",
     ]
