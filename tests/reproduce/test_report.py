@@ -212,3 +212,13 @@ def test_damaged_scores_are_computed_again(study):
     (stored,) = (made.options.out / "scores").iterdir()
     stored.write_text("{")
     assert write_report(made).markdown == first
+
+
+def test_only_univls_score_counts_punctuation(study, clips):
+    clips[:] = [replace(clip, captions=("slice it, then fry.",)) for clip in clips[:20]]
+    made = study(2)
+    for backbone in ("swinbert", "univl"):
+        finish(jobs_of(made, "baseline", backbone)[0], (), wrong="slice it then fry")
+    report = write_report(made)
+    assert cell(report, "baseline", "rouge_l", "youcook2", "swinbert")["ours"] == pytest.approx(100)
+    assert cell(report, "baseline", "rouge_l", "youcook2", "univl")["ours"] < 90  # PTB would drop both marks.
