@@ -59,7 +59,7 @@ def write_long_video(path: Path, minutes: int) -> None:
     import av
     import numpy as np
 
-    from mams_patches.runtime.video import write_video
+    from mams_patches.data.video import write_video
 
     piece = path.with_name("piece.mp4")
     if not piece.exists():
@@ -78,7 +78,7 @@ def write_long_video(path: Path, minutes: int) -> None:
 
 
 def measure_read(path: Path) -> tuple[float, float, float]:
-    from mams_patches.runtime.video import read_frames
+    from mams_patches.data.video import read_frames
 
     idle, began = peak_mib(), time.process_time()
     read_frames(path, FRAMES_READ, size=SIZE)

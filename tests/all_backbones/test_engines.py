@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from mams_patches.runtime import ranks
-from mams_patches.runtime.backbone import load_backbone
-from mams_patches.runtime.errors import TrainingError
+from mams_patches import ranks
+from mams_patches.backbone import load_backbone
+from mams_patches.errors import TrainingError
 from mams_tools.runs.evaluation import evaluate
 from mams_tools.runs.launch import run_on_ranks
 from support.engine_cases import run_case, run_cases

@@ -5,10 +5,10 @@ import sys
 
 import pytest
 
-from mams_patches.runtime.hooks import Hooks
-from mams_patches.runtime.run import open_run
-from mams_patches.runtime.training.checkpoints import list_checkpoints
-from mams_patches.runtime.training.run_trainer import RunTrainer
+from mams_patches.hooks import Hooks
+from mams_patches.runs.checkpoints import list_checkpoints
+from mams_patches.runs.folder import open_run
+from mams_patches.training.run_trainer import RunTrainer
 from mams_tools.runs import training
 from support import backbones, crashing
 from support.runs import assert_same_weights, request, train, weights_of

@@ -7,15 +7,15 @@ from dataclasses import replace
 import pytest
 import torch
 
-from mams_patches.runtime.backbone import load_backbone
-from mams_patches.runtime.captioning import predict
-from mams_patches.runtime.errors import UserError
-from mams_patches.runtime.hooks import Hooks
-from mams_patches.runtime.manifest import read_manifest, write_manifest
-from mams_patches.runtime.run import open_run
-from mams_patches.runtime.training.checkpoints import chosen_checkpoint
-from mams_patches.runtime.training.run_trainer import RunTrainer
-from mams_patches.runtime.weights import load_exactly
+from mams_patches.backbone import load_backbone
+from mams_patches.data.manifest import read_manifest, write_manifest
+from mams_patches.errors import UserError
+from mams_patches.hooks import Hooks
+from mams_patches.models.captioning import predict
+from mams_patches.models.weights import load_exactly
+from mams_patches.runs.checkpoints import chosen_checkpoint
+from mams_patches.runs.folder import open_run
+from mams_patches.training.run_trainer import RunTrainer
 from mams_tools.bench.session import run_bench
 from mams_tools.runs.evaluation import Inference, evaluate, file_clips, predict_clips
 from mams_tools.runs.training import checkout_for

@@ -7,7 +7,7 @@ from transformers import GitConfig, GitForCausalLM
 
 from mams_core import ConfigError, MamsConfig
 from mams_patches import git
-from mams_patches.runtime.errors import UserError
+from mams_patches.errors import UserError
 
 FRAMES = 4
 ALL_LARGE = MamsConfig(epsilon=1, within_weight=0, cross_weight=0)

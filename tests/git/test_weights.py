@@ -6,9 +6,9 @@ import pytest
 import torch
 from transformers import GitConfig, GitForCausalLM
 
-from mams_patches.runtime.errors import UserError
-from mams_patches.runtime.run import open_run
-from mams_patches.runtime.vocabulary import FROM_CAPTIONS, write_vocabulary
+from mams_patches.errors import UserError
+from mams_patches.models.vocabulary import FROM_CAPTIONS, write_vocabulary
+from mams_patches.runs.folder import open_run
 from mams_tools.runs.evaluation import evaluate
 from mams_tools.runs.planning import Request
 from mams_tools.runs.training import train

@@ -10,10 +10,10 @@ import torch
 from ruamel.yaml import YAML
 from torch import nn
 
-from mams_patches.runtime.files import write_json, write_json_lines
-from mams_patches.runtime.manifest import read_manifest
-from mams_patches.runtime.video import read_frames, write_video
-from mams_patches.runtime.vocabulary import FROM_CAPTIONS, write_vocabulary
+from mams_patches.data.manifest import read_manifest
+from mams_patches.data.video import read_frames, write_video
+from mams_patches.files import write_json, write_json_lines
+from mams_patches.models.vocabulary import FROM_CAPTIONS, write_vocabulary
 
 SCRIPT = "video_caption_mplug2.py"
 WIDTH, TEXT_LAYERS = 32, 3

@@ -10,8 +10,8 @@ from dataclasses import replace
 
 import pytest
 
-from mams_patches.runtime.manifest import read_manifest, write_manifest
-from mams_patches.runtime.video import read_frames, write_video
+from mams_patches.data.manifest import read_manifest, write_manifest
+from mams_patches.data.video import read_frames, write_video
 from support.backbones import checkout_or_skip
 
 pytestmark = pytest.mark.slow

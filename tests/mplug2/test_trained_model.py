@@ -5,13 +5,13 @@ import dataclasses
 import pytest
 import torch
 
+from mams_patches.backbone import load_backbone
+from mams_patches.data.manifest import read_manifest
+from mams_patches.hooks import Hooks
+from mams_patches.models.weights import load_exactly
 from mams_patches.mplug2.adapter import MEMORY
-from mams_patches.runtime.backbone import load_backbone
-from mams_patches.runtime.hooks import Hooks
-from mams_patches.runtime.manifest import read_manifest
-from mams_patches.runtime.run import open_run
-from mams_patches.runtime.training.checkpoints import chosen_checkpoint
-from mams_patches.runtime.weights import load_exactly
+from mams_patches.runs.checkpoints import chosen_checkpoint
+from mams_patches.runs.folder import open_run
 from mams_tools.runs.planning import Request
 from mams_tools.runs.training import train
 from support.backbones import micro

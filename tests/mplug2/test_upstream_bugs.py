@@ -4,8 +4,8 @@ import shutil
 import pytest
 import torch
 
-from mams_patches.runtime.errors import UserError
-from mams_patches.runtime.video import BadVideo
+from mams_patches.data.video import BadVideo
+from mams_patches.errors import UserError
 
 
 def test_a_wrong_video_root_is_named(script, tmp_path):

@@ -4,11 +4,11 @@ import json
 import pytest
 import torch
 
+from mams_patches.errors import UserError
+from mams_patches.models.weights import read_weights
 from mams_patches.mplug2.clip import convert_archive
-from mams_patches.runtime.errors import UserError
-from mams_patches.runtime.run import open_run
-from mams_patches.runtime.training.checkpoints import chosen_checkpoint
-from mams_patches.runtime.weights import read_weights
+from mams_patches.runs.checkpoints import chosen_checkpoint
+from mams_patches.runs.folder import open_run
 from mams_tools.runs.planning import Request
 from mams_tools.runs.training import train
 from support.backbones import micro

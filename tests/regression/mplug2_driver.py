@@ -19,8 +19,8 @@ if old := os.environ.get("MAMS_OLD_TRANSFORMERS"):
 
 import transformers
 
+from mams_patches.hooks import Hooks
 from mams_patches.mplug2 import compat, transformers5
-from mams_patches.runtime.hooks import Hooks
 
 checkout, result, *arguments = sys.argv[1:]
 path = Path(checkout) / "video_caption_mplug2.py"

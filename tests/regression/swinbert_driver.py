@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from mams_patches.runtime.hooks import Hooks
+from mams_patches.hooks import Hooks
 from mams_patches.swinbert import compat
 
 checkout, result, *arguments = sys.argv[1:]

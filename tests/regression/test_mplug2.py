@@ -10,9 +10,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from mams_patches.data.manifest import Clip, write_manifest
 from mams_patches.mplug2.clip import convert_archive
-from mams_patches.runtime.manifest import Clip, write_manifest
-from mams_patches.runtime.training.trainer import Trainer
+from mams_patches.training.trainer import Trainer
 from mams_tools.runs.planning import Request
 from mams_tools.runs.training import train
 from mams_tools.series.patching import apply_series

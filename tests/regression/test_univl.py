@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from mams_patches.runtime.manifest import read_manifest
+from mams_patches.data.manifest import read_manifest
 from mams_patches.univl import assets, export
 from mams_patches.univl.settings import UniVLSettings, recipe
 from mams_tools.series.patching import apply_series

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from mams_patches.runtime.hooks import Hooks
+from mams_patches.hooks import Hooks
 from mams_patches.univl import compat
 
 checkout, result, *arguments = sys.argv[1:]

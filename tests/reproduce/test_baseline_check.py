@@ -5,8 +5,8 @@ import json
 import pytest
 import torch
 
-from mams_patches.runtime.backbone import load_backbone
-from mams_patches.runtime.script import loaded_script
+from mams_patches.backbone import load_backbone
+from mams_patches.injection.script import loaded_script
 from mams_patches.univl.backbone import SCRIPT
 from mams_tools.reproduce.catalog import catalog
 from mams_tools.runs.evaluation import evaluate

@@ -8,8 +8,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from mams_patches.runtime.files import write_json
-from mams_patches.runtime.manifest import read_manifest, write_manifest
+from mams_patches.data.manifest import read_manifest, write_manifest
+from mams_patches.files import write_json
 from mams_tools.reproduce.catalog import catalog
 from mams_tools.reproduce.local import gpus_of_lanes
 from mams_tools.reproduce.options import Options

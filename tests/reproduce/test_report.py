@@ -8,9 +8,9 @@ from dataclasses import replace
 
 import pytest
 
-from mams_patches.runtime.files import write_json, write_json_lines
-from mams_patches.runtime.manifest import read_manifest, write_manifest
-from mams_patches.runtime.scoring import compare, score
+from mams_patches.data.manifest import read_manifest, write_manifest
+from mams_patches.files import write_json, write_json_lines
+from mams_patches.scoring import compare, score
 from mams_tools.reproduce.options import Options
 from mams_tools.reproduce.outcomes import routed_at_random
 from mams_tools.reproduce.report.sections import REHEARSAL

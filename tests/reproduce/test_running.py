@@ -13,8 +13,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from mams_patches.runtime.run import open_run
-from mams_patches.runtime.training.checkpoints import chosen_checkpoint
+from mams_patches.runs.checkpoints import chosen_checkpoint
+from mams_patches.runs.folder import open_run
 from mams_tools.runs.evaluation import evaluate
 from support.backbones import checkout_or_skip, micro
 from support.runs import assert_same_weights, train, weights_of

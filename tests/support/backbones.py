@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from mams_patches.runtime.errors import UserError
+from mams_patches.errors import UserError
 from mams_tools.series.checkouts import find_checkout, upstream_names
 
 TESTS = Path(__file__).resolve().parents[1]

@@ -9,9 +9,9 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from mams_patches.runtime.backbone import load_backbone
-from mams_patches.runtime.hooks import Hooks
-from mams_patches.runtime.training.run_trainer import RunTrainer
+from mams_patches.backbone import load_backbone
+from mams_patches.hooks import Hooks
+from mams_patches.training.run_trainer import RunTrainer
 from mams_tools.runs.training import train
 
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from mams_patches.runtime.manifest import Clip, write_manifest
-from mams_patches.runtime.video import write_video
+from mams_patches.data.manifest import Clip, write_manifest
+from mams_patches.data.video import write_video
 
 CAPTIONS = ("a red ball rolls", "the green frog sits on a leaf", "blue water", "a yellow bird flies over the old barn")
 COLOURS = ((230, 30, 30), (30, 200, 30), (30, 30, 230), (230, 230, 30))

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import torch
 
-from mams_patches.runtime import ranks
-from mams_patches.runtime.backbone import load_backbone
-from mams_patches.runtime.captioning import calibrate
-from mams_patches.runtime.hooks import Hooks
-from mams_patches.runtime.training.run_trainer import RunTrainer
+from mams_patches import ranks
+from mams_patches.backbone import load_backbone
+from mams_patches.hooks import Hooks
+from mams_patches.models.captioning import calibrate
+from mams_patches.training.run_trainer import RunTrainer
 
 SMALL, LARGE = 0, 1
 # For each step, the modules of the first half of the batch and of the second, in turn along its videos.

@@ -2,10 +2,10 @@
 
 import torch
 
-from mams_patches.runtime.hooks import Hooks
-from mams_patches.runtime.run import open_run
-from mams_patches.runtime.training.checkpoints import chosen_checkpoint
-from mams_patches.runtime.weights import read_weights
+from mams_patches.hooks import Hooks
+from mams_patches.models.weights import read_weights
+from mams_patches.runs.checkpoints import chosen_checkpoint
+from mams_patches.runs.folder import open_run
 from mams_tools.runs import training
 from mams_tools.runs.planning import Request
 

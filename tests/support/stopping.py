@@ -5,9 +5,9 @@ import signal
 
 import pytest
 
-from mams_patches.runtime import ranks
-from mams_patches.runtime.hooks import Hooks
-from mams_patches.runtime.training.run_trainer import RunTrainer
+from mams_patches import ranks
+from mams_patches.hooks import Hooks
+from mams_patches.training.run_trainer import RunTrainer
 from mams_tools.runs.training import _train_rank
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from mams_patches.runtime.manifest import read_manifest
+from mams_patches.data.manifest import read_manifest
 from mams_tools.series.patching import apply_series
 from support.backbones import micro, pristine_copy
 

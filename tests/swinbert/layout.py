@@ -9,9 +9,9 @@ import sys
 
 from PIL import Image
 
-from mams_patches.runtime.files import write_json, write_text
-from mams_patches.runtime.video import read_frames
-from mams_patches.runtime.vocabulary import FROM_CAPTIONS, write_vocabulary
+from mams_patches.data.video import read_frames
+from mams_patches.files import write_json, write_text
+from mams_patches.models.vocabulary import FROM_CAPTIONS, write_vocabulary
 from mams_patches.swinbert.export import write_tsv
 
 TRAINING_SCRIPT = "src/tasks/run_caption_VidSwinBert.py"

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from mams_core import Batch
-from mams_patches.runtime.hooks import Hooks
-from mams_patches.runtime.run import open_run
-from mams_patches.runtime.training.checkpoints import chosen_checkpoint
-from mams_patches.runtime.weights import load_exactly
+from mams_patches.hooks import Hooks
+from mams_patches.models.weights import load_exactly
+from mams_patches.runs.checkpoints import chosen_checkpoint
+from mams_patches.runs.folder import open_run
 from mams_patches.swinbert.adapter import generator_inputs
 from mams_patches.swinbert.backbone import BACKBONE
 

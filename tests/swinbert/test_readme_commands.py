@@ -9,8 +9,8 @@ from string import Template
 import pytest
 import torch
 
-from mams_patches.runtime.script import loaded_script
-from mams_patches.runtime.video import read_frames, write_video
+from mams_patches.data.video import read_frames, write_video
+from mams_patches.injection.script import loaded_script
 from swinbert import layout
 
 SIZES = (

@@ -12,14 +12,14 @@ import torch
 from PIL import ImageFile
 
 from mams_core import ConfigError
-from mams_patches.runtime.errors import UserError
-from mams_patches.runtime.hooks import Hooks
-from mams_patches.runtime.manifest import read_manifest, write_manifest
-from mams_patches.runtime.run import open_run
-from mams_patches.runtime.training import sampling
-from mams_patches.runtime.video import read_frames, write_video
+from mams_patches.data.manifest import read_manifest, write_manifest
+from mams_patches.data.video import read_frames, write_video
+from mams_patches.errors import UserError
+from mams_patches.hooks import Hooks
+from mams_patches.runs.folder import open_run
 from mams_patches.swinbert.backbone import BACKBONE
 from mams_patches.swinbert.checkpoint import MASK
+from mams_patches.training import sampling
 from mams_tools.runs.evaluation import evaluate
 from support import runs
 from support.backbones import checkout_or_skip, micro

@@ -12,11 +12,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from mams_patches.runtime.errors import UserError, exit_status
-from mams_patches.runtime.files import write_json
-from mams_patches.runtime.hooks import Hooks
-from mams_patches.runtime.script import loaded_script
-from mams_patches.runtime.video import read_frames, write_video
+from mams_patches.data.video import read_frames, write_video
+from mams_patches.errors import UserError, exit_status
+from mams_patches.files import write_json
+from mams_patches.hooks import Hooks
+from mams_patches.injection.script import loaded_script
 from mams_patches.swinbert import entry, videos
 from mams_patches.swinbert.checkpoint import MASK
 from mams_patches.swinbert.export import write_tsv

@@ -5,12 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from mams_patches.runtime.errors import UserError
+from mams_patches.errors import UserError
 from mams_tools.series import mirror
 from mams_tools.series.checkouts import find_checkout, patched_checkout
 from mams_tools.series.fetching import fetch_checkout
 from mams_tools.series.patching import apply_series
-from series_support import FILES, NEXT_RELEASE, PATCHED, URL, Toy, contents, git, in_a_fork, snapshot, write
+from support.series import FILES, NEXT_RELEASE, PATCHED, URL, Toy, contents, git, in_a_fork, snapshot, write
 
 
 @pytest.fixture

@@ -3,9 +3,9 @@ import json
 import numpy as np
 import pytest
 
-from mams_patches.runtime.errors import UserError
-from mams_patches.runtime.manifest import read_manifest
-from mams_patches.runtime.video import read_frames
+from mams_patches.data.manifest import read_manifest
+from mams_patches.data.video import read_frames
+from mams_patches.errors import UserError
 from mams_tools.demo import comparison, videos
 
 

@@ -9,12 +9,12 @@ import time
 import psutil
 import pytest
 
-from mams_patches.runtime import ranks
-from mams_patches.runtime.errors import TrainingError, UserError
-from mams_patches.runtime.hooks import Hooks
-from mams_patches.runtime.run import open_run
-from mams_patches.runtime.training.checkpoints import chosen_checkpoint, list_checkpoints
-from mams_patches.runtime.training.run_trainer import RunTrainer
+from mams_patches import ranks
+from mams_patches.errors import TrainingError, UserError
+from mams_patches.hooks import Hooks
+from mams_patches.runs.checkpoints import chosen_checkpoint, list_checkpoints
+from mams_patches.runs.folder import open_run
+from mams_patches.training.run_trainer import RunTrainer
 from mams_tools.runs import training
 from mams_tools.runs.evaluation import evaluate
 from mams_tools.runs.launch import run_on_ranks

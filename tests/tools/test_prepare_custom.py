@@ -6,9 +6,9 @@ import zipfile
 import numpy as np
 import pytest
 
-from mams_patches.runtime.errors import UserError
-from mams_patches.runtime.manifest import Clip, load_features, read_manifest
-from mams_patches.runtime.video import write_video
+from mams_patches.data.manifest import Clip, load_features, read_manifest
+from mams_patches.data.video import write_video
+from mams_patches.errors import UserError
 from mams_tools.prepare import sources
 from mams_tools.prepare.pipeline import Request, prepare_manifest
 

@@ -10,9 +10,9 @@ from collections import defaultdict
 import numpy as np
 import pytest
 
-from mams_patches.runtime.errors import UserError
-from mams_patches.runtime.manifest import Clip, load_features, read_manifest
-from mams_patches.runtime.video import read_frames, write_video
+from mams_patches.data.manifest import Clip, load_features, read_manifest
+from mams_patches.data.video import read_frames, write_video
+from mams_patches.errors import UserError
 from mams_tools.prepare import msvd
 from mams_tools.prepare.pipeline import Request, prepare_manifest
 from mams_tools.prepare.safe_pickle import load_pickle

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import pytest
 
-from mams_patches.runtime.errors import exit_status
-from mams_patches.runtime.manifest import read_manifest, write_manifest
+from mams_patches.data.manifest import read_manifest, write_manifest
+from mams_patches.errors import exit_status
 from mams_tools.cli import app
 from mams_tools.explain.analysis import Outcomes, tradeoff
 from support import backbones

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from mams_patches.runtime.files import write_json, write_json_lines
+from mams_patches.files import write_json, write_json_lines
 
 MANIFEST = [
     {"id": "1", "split": "test", "captions": ["a dog runs fast", "A dog runs fast!"]},

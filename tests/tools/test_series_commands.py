@@ -6,7 +6,7 @@ import pytest
 from typer.testing import CliRunner
 
 from mams_tools.cli import app
-from series_support import FILES, PATCHED, Toy, contents, write
+from support.series import FILES, PATCHED, Toy, contents, write
 
 
 def test_a_maintainer_and_a_user_on_the_command_line(tmp_path, monkeypatch):

@@ -9,11 +9,11 @@ import time
 
 import pytest
 
-from mams_patches.runtime.errors import UserError
+from mams_patches.errors import UserError
 from mams_tools.series.locking import working_in
 from mams_tools.series.patching import apply_series, patch_status, revert_series
 from mams_tools.series.record import RECORD
-from series_support import FILES, NEXT_RELEASE, PATCHED, Toy, contents, git, in_a_fork, snapshot, write
+from support.series import FILES, NEXT_RELEASE, PATCHED, Toy, contents, git, in_a_fork, snapshot, write
 
 
 @pytest.fixture

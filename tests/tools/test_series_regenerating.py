@@ -3,12 +3,12 @@ import shutil
 
 import pytest
 
-from mams_patches.runtime.errors import UserError
+from mams_patches.errors import UserError
 from mams_tools.series.lines import added_hunks, insert_hunks
 from mams_tools.series.patchfile import read_series
 from mams_tools.series.patching import apply_series, revert_series
 from mams_tools.series.regenerating import regenerate_series
-from series_support import FILES, PATCHED, Toy, contents, git, snapshot, write
+from support.series import FILES, PATCHED, Toy, contents, git, snapshot, write
 
 
 @pytest.fixture

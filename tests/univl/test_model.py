@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 import torch
 
-from mams_patches.runtime.backbone import load_backbone
-from mams_patches.runtime.hooks import Hooks
-from mams_patches.runtime.manifest import read_manifest
-from mams_patches.runtime.training.checkpoints import chosen_checkpoint
-from mams_patches.runtime.training.run_trainer import RunTrainer
-from mams_patches.runtime.weights import load_exactly
+from mams_patches.backbone import load_backbone
+from mams_patches.data.manifest import read_manifest
+from mams_patches.hooks import Hooks
+from mams_patches.models.weights import load_exactly
+from mams_patches.runs.checkpoints import chosen_checkpoint
+from mams_patches.training.run_trainer import RunTrainer
 from mams_tools.runs.training import checkout_for
 from support.backbones import micro
 from support.runs import train

@@ -14,11 +14,11 @@ import numpy as np
 import pytest
 import torch
 
-from mams_patches.runtime.backbone import load_backbone
-from mams_patches.runtime.errors import UserError
-from mams_patches.runtime.manifest import read_manifest
-from mams_patches.runtime.script import loaded_script
-from mams_patches.runtime.weights import read_weights
+from mams_patches.backbone import load_backbone
+from mams_patches.data.manifest import read_manifest
+from mams_patches.errors import UserError
+from mams_patches.injection.script import loaded_script
+from mams_patches.models.weights import read_weights
 from mams_patches.univl import assets, export
 from mams_patches.univl.backbone import SCRIPT
 from mams_patches.univl.bert import bert_folder

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from mams_patches.runtime.errors import exit_on_error
+from mams_patches.errors import exit_on_error
 from mams_tools.commands import bench, convert_clip, doctor, patches, prepare, reproduce, runs, score, show
 from mams_tools.output import configure_logging
 

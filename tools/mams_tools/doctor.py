@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import metadata
 
-from mams_patches.runtime.errors import UserError
+from mams_patches.errors import UserError
 from mams_tools.series.checkouts import find_checkout, upstream, upstream_names
 from mams_tools.series.patching import patch_status
 
@@ -64,7 +64,7 @@ def _gpu() -> Check:
 
 
 def _apex() -> Check:
-    from mams_patches.runtime.engines.nvidia_amp import has_nvidia_amp
+    from mams_patches.training.engines.nvidia_amp import has_nvidia_amp
 
     if has_nvidia_amp():
         return Check("apex", True, "NVIDIA's, with amp")
@@ -74,7 +74,7 @@ def _apex() -> Check:
 def _java() -> Check:
     without = "METEOR will be null, and scoring uses the Python tokenizer"
     try:
-        from mams_patches.runtime.scoring.java import JavaError, java_command
+        from mams_patches.scoring.java import JavaError, java_command
     except ImportError:
         return Check("java", False, "not checked, because the scorer does not import", _REINSTALL)
     try:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import GitForCausalLM
 
 from mams_core import Adapter, Batch, CaptionLoss, Probe, attention_rows, copy_with_ties
-from mams_patches.runtime.hooks import Hooks
+from mams_patches.hooks import Hooks
 
 IGNORED = -100
 

@@ -13,12 +13,12 @@ from transformers import GitForCausalLM
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from mams_core import Batch, Mams, MamsConfig, without_dropout
+from mams_patches.errors import UserError
+from mams_patches.files import read_record, write_json
 from mams_patches.git.adapter import GitAdapter, encode_video
-from mams_patches.runtime.captioning import attach_mams, mams_of
-from mams_patches.runtime.errors import UserError
-from mams_patches.runtime.files import read_record, write_json
-from mams_patches.runtime.hooks import Hooks
-from mams_patches.runtime.weights import account_for, read_weights, save_weights
+from mams_patches.hooks import Hooks
+from mams_patches.models.captioning import attach_mams, mams_of
+from mams_patches.models.weights import account_for, read_weights, save_weights
 
 FORMAT = 1
 CONFIG_FILE, WEIGHTS_FILE = "mams_config.json", "mams.safetensors"

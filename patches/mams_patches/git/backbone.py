@@ -9,17 +9,17 @@ from typing import Any
 import torch
 from transformers import get_cosine_schedule_with_warmup
 
+from mams_patches import ranks
+from mams_patches.backbone import Backbone, Captioner
+from mams_patches.data.manifest import Clip
 from mams_patches.git import building
 from mams_patches.git.captioner import GitCaptioner
 from mams_patches.git.settings import PRETRAINED, GitSettings, recipe
-from mams_patches.runtime import ranks
-from mams_patches.runtime.backbone import Backbone, Captioner
-from mams_patches.runtime.captioning import attach_mams, mams_of
-from mams_patches.runtime.hooks import Hooks
-from mams_patches.runtime.manifest import Clip
-from mams_patches.runtime.run import Run
-from mams_patches.runtime.training.run_trainer import RunTrainer
-from mams_patches.runtime.weights import account_for, restore_mams
+from mams_patches.hooks import Hooks
+from mams_patches.models.captioning import attach_mams, mams_of
+from mams_patches.models.weights import account_for, restore_mams
+from mams_patches.runs.folder import Run
+from mams_patches.training.run_trainer import RunTrainer
 
 _CLIP = 1.0
 

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from transformers import GitConfig, GitForCausalLM
 
+from mams_patches.data.manifest import Clip
+from mams_patches.errors import UserError
 from mams_patches.git.api import CONFIG_FILE, WEIGHTS_FILE
 from mams_patches.git.settings import GitSettings
-from mams_patches.runtime.errors import UserError
-from mams_patches.runtime.manifest import Clip
-from mams_patches.runtime.vocabulary import FROM_CAPTIONS, model_file, write_vocabulary
-from mams_patches.runtime.weights import MAMS_PREFIX, read_weights
+from mams_patches.models.vocabulary import FROM_CAPTIONS, model_file, write_vocabulary
+from mams_patches.models.weights import MAMS_PREFIX, read_weights
 
 log = logging.getLogger(__name__)
 VOCABULARY = "vocab.txt"

@@ -8,22 +8,22 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
+from mams_patches import ranks
+from mams_patches.backbone import Backbone, Captioner
+from mams_patches.data.manifest import Clip
+from mams_patches.errors import UserError
+from mams_patches.hooks import Hooks
+from mams_patches.injection.flags import flags_for
+from mams_patches.injection.script import loaded_script, script_hooks
+from mams_patches.models.captioning import attach_mams
+from mams_patches.models.vocabulary import write_vocabulary
 from mams_patches.mplug2 import bert, clip, compat, configuration, data
 from mams_patches.mplug2.building import Start, build_model
 from mams_patches.mplug2.captioner import MPlug2Captioner
 from mams_patches.mplug2.checkpoint import PRETRAINED_URL, Checkpoint
 from mams_patches.mplug2.settings import MPlug2Settings, recipe
-from mams_patches.runtime import ranks
-from mams_patches.runtime.backbone import Backbone, Captioner
-from mams_patches.runtime.captioning import attach_mams
-from mams_patches.runtime.errors import UserError
-from mams_patches.runtime.flags import flags_for
-from mams_patches.runtime.hooks import Hooks
-from mams_patches.runtime.manifest import Clip
-from mams_patches.runtime.run import Run
-from mams_patches.runtime.script import loaded_script, script_hooks
-from mams_patches.runtime.training.run_trainer import RunTrainer
-from mams_patches.runtime.vocabulary import write_vocabulary
+from mams_patches.runs.folder import Run
+from mams_patches.training.run_trainer import RunTrainer
 
 SCRIPT = "video_caption_mplug2.py"
 

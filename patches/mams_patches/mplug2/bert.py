@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from mams_patches.runtime.vocabulary import model_file
-from mams_patches.runtime.weights import account_for, read_weights
+from mams_patches.models.vocabulary import model_file
+from mams_patches.models.weights import account_for, read_weights
 
 _NOT_IN_BERT = ("*.crossattention.*", "*.latents", "*_vision.*", "*.position_ids", "cls.*")
 # Upstream takes the layers that it has room for, and the embeddings only for the decoder.

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from mams_patches.errors import UserError
+from mams_patches.hooks import Hooks
 from mams_patches.mplug2 import clip
 from mams_patches.mplug2.bert import load_bert
-from mams_patches.runtime.errors import UserError
-from mams_patches.runtime.hooks import Hooks
 
 _UNUSED = (
     "fusion_encoder.*",

@@ -11,18 +11,18 @@ import torch
 from torch import Tensor
 
 from mams_core import Batch
+from mams_patches.backbone import Captioner
+from mams_patches.data.manifest import Clip
+from mams_patches.errors import UserError
+from mams_patches.hooks import Hooks
+from mams_patches.models.cached_search import beam_search
+from mams_patches.models.captioning import mams_of
 from mams_patches.mplug2 import data
 from mams_patches.mplug2.adapter import MEMORY, Generator, MPlug2Adapter
 from mams_patches.mplug2.fast import CachedDecoder
 from mams_patches.mplug2.fast_vision import keep_one_layout
 from mams_patches.mplug2.search import PenalisedRules, upstream_search
 from mams_patches.mplug2.settings import Switches
-from mams_patches.runtime.backbone import Captioner
-from mams_patches.runtime.captioning import mams_of
-from mams_patches.runtime.decoding import beam_search
-from mams_patches.runtime.errors import UserError
-from mams_patches.runtime.hooks import Hooks
-from mams_patches.runtime.manifest import Clip
 
 Loaded = Sequence[Any]
 """Videos [B, 3, T, H, W], and for training their captions."""

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mams_patches.errors import UserError
+from mams_patches.hooks import Hooks
+from mams_patches.models.captioning import mams_of
+from mams_patches.models.weights import MAMS_PREFIX, account_for, read_weights, restore_mams
 from mams_patches.mplug2.building import unused_tensors
 from mams_patches.mplug2.clip import is_archive
-from mams_patches.runtime.captioning import mams_of
-from mams_patches.runtime.errors import UserError
-from mams_patches.runtime.hooks import Hooks
-from mams_patches.runtime.weights import MAMS_PREFIX, account_for, read_weights, restore_mams
 
 PRETRAINED_URL = "http://tjfd2.oss-cn-zhangjiakou.aliyuncs.com/mplug2/mPLUG2_Pretrain.pth"
 _POSITIONS = "visual_encoder.visual.positional_embedding"

@@ -11,9 +11,9 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from mams_patches.runtime.errors import UserError
-from mams_patches.runtime.hooks import Hooks
-from mams_patches.runtime.weights import account_for, read_weights, save_weights
+from mams_patches.errors import UserError
+from mams_patches.hooks import Hooks
+from mams_patches.models.weights import account_for, read_weights, save_weights
 
 ARCHIVE_URL = "https://alice-open.oss-cn-zhangjiakou.aliyuncs.com/mPLUG/ViT-L-14.tar"
 POSITIONS = "visual.positional_embedding"

@@ -13,11 +13,11 @@ import torch.utils.checkpoint
 from PIL import Image, ImageFile
 from torch import nn
 
-from mams_patches.runtime import ranks
-from mams_patches.runtime.errors import UserError
-from mams_patches.runtime.hooks import Hooks, is_installed
-from mams_patches.runtime.scoring.coco_names import coco_scores
-from mams_patches.runtime.stand_ins.decord import provide_decord
+from mams_patches import ranks
+from mams_patches.errors import UserError
+from mams_patches.hooks import Hooks, is_installed
+from mams_patches.injection.stand_ins.decord import provide_decord
+from mams_patches.scoring.coco_names import coco_scores
 
 PACKAGES = ("cv2", "einops", "ruamel", "torchvision")
 Original = Callable[..., Any]

@@ -4,10 +4,10 @@ import os
 from pathlib import Path
 from typing import Any
 
+from mams_patches.files import write_json
 from mams_patches.mplug2.compat import dump_yaml
 from mams_patches.mplug2.schedule import BATCHES_PER_UPDATE
 from mams_patches.mplug2.settings import PATCH, POSITIONS, MPlug2Settings
-from mams_patches.runtime.files import write_json
 
 CONFIG, VOCABULARY = "config.yaml", "vocab.txt"
 FLAGS = ("beam_size", "min_length", "max_length", "text_encoder", "text_decoder")

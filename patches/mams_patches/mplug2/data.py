@@ -11,13 +11,13 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
-from mams_patches.runtime.captioning import calibration_sample
-from mams_patches.runtime.errors import UserError
-from mams_patches.runtime.files import write_json_lines
-from mams_patches.runtime.hooks import Hooks
-from mams_patches.runtime.manifest import Clip
-from mams_patches.runtime.settings import CALIBRATION_CLIPS
-from mams_patches.runtime.video import Video
+from mams_patches.data.manifest import Clip
+from mams_patches.data.video import Video
+from mams_patches.errors import UserError
+from mams_patches.files import write_json_lines
+from mams_patches.hooks import Hooks
+from mams_patches.models.captioning import calibration_sample
+from mams_patches.runs.settings import CALIBRATION_CLIPS
 
 ANNOTATIONS = "train.jsonl"
 _DATA_SETS = "dataset.video_downstream_datasets"

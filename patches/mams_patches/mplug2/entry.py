@@ -3,11 +3,11 @@
 import argparse
 from typing import Any
 
+from mams_patches.injection.script import run_main, script_hooks
 from mams_patches.mplug2 import compat, script_flags, transformers5
 from mams_patches.mplug2.run_hooks import RunHooks
 from mams_patches.mplug2.script_hooks import ScriptHooks
-from mams_patches.runtime.script import run_main, script_hooks
-from mams_patches.runtime.training.trainer import run_trainer
+from mams_patches.training.trainer import run_trainer
 
 _HOOKS_NAME = "_mams_hooks"
 

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from mams_patches.runtime.decoding import KeyValueCache, self_attention
-from mams_patches.runtime.hooks import Hooks
+from mams_patches.hooks import Hooks
+from mams_patches.models.cached_search import KeyValueCache, self_attention
 
 
 class CachedDecoder:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from mams_patches.runtime.decoding import split_heads
-from mams_patches.runtime.hooks import Hooks
+from mams_patches.hooks import Hooks
+from mams_patches.models.cached_search import split_heads
 
 _QUICK_GELU = 1.702
 

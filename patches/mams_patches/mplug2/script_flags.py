@@ -5,9 +5,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, get_args
 
+from mams_patches.errors import UserError
+from mams_patches.injection import flags
 from mams_patches.mplug2.settings import Switches
-from mams_patches.runtime import flags
-from mams_patches.runtime.errors import UserError
 
 _UPSTREAM_WORKERS = 16
 

@@ -11,19 +11,20 @@ import torch
 from torch.utils.data import DataLoader
 
 from mams_core import without_dropout
+from mams_patches import ranks
+from mams_patches.data.manifest import Clip
+from mams_patches.errors import UserError
+from mams_patches.hooks import Hooks
+from mams_patches.injection import flags
+from mams_patches.injection.script import run_main
+from mams_patches.models.captioning import attach_mams, mams_of
 from mams_patches.mplug2 import clip, compat, data, script_flags
 from mams_patches.mplug2.building import Start, build_model
 from mams_patches.mplug2.captioner import MPlug2Captioner
 from mams_patches.mplug2.checkpoint import Checkpoint
 from mams_patches.mplug2.settings import Switches
-from mams_patches.runtime import flags, ranks
-from mams_patches.runtime.captioning import attach_mams, mams_of
-from mams_patches.runtime.engines.native import autocast
-from mams_patches.runtime.errors import UserError
-from mams_patches.runtime.hooks import Hooks
-from mams_patches.runtime.manifest import Clip
-from mams_patches.runtime.script import run_main
-from mams_patches.runtime.training.sampling import random_state_kept
+from mams_patches.training.engines.native import autocast
+from mams_patches.training.sampling import random_state_kept
 
 log = logging.getLogger(__name__)
 Original = Callable[..., Any]

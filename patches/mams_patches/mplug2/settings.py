@@ -5,9 +5,9 @@ from typing import Any, Literal
 import torch
 from pydantic import BaseModel, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from mams_patches.runtime.errors import UserError
-from mams_patches.runtime.transformer_settings import TransformerSettings
-from mams_patches.runtime.vocabulary import FROM_CAPTIONS
+from mams_patches.errors import UserError
+from mams_patches.models.vocabulary import FROM_CAPTIONS
+from mams_patches.runs.transformer_settings import TransformerSettings
 
 PATCH = 14
 POSITIONS = 512

@@ -7,9 +7,9 @@ from typing import Any, NoReturn
 
 from torch import Tensor
 
+from mams_patches.errors import UserError
+from mams_patches.hooks import Hooks
 from mams_patches.mplug2.bert import bert_file, load_bert
-from mams_patches.runtime.errors import UserError
-from mams_patches.runtime.hooks import Hooks
 
 _MASKED = -1e4  # finite in fp16
 

@@ -1,1 +1,1 @@
-"""What the backbones share."""
+"""The import paths that release 0.1 documented. Nothing in the project uses them."""

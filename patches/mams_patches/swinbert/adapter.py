@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from mams_core import Adapter, Batch, CaptionLoss, Probe, attention_rows, copy_with_ties
-from mams_patches.runtime.hooks import Hooks
+from mams_patches.hooks import Hooks
 from mams_patches.swinbert.settings import FRAMES_PER_SLOT
 
 

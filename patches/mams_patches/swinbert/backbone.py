@@ -7,17 +7,16 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from mams_patches.runtime import ranks
-from mams_patches.runtime.backbone import Backbone, Captioner
-from mams_patches.runtime.errors import UserError
-from mams_patches.runtime.files import write_json
-from mams_patches.runtime.flags import flags_for
-from mams_patches.runtime.manifest import Clip
-from mams_patches.runtime.run import Run
-from mams_patches.runtime.script import loaded_script
-from mams_patches.runtime.training.run_trainer import RunTrainer
-from mams_patches.runtime.vocabulary import write_vocabulary
-from mams_patches.runtime.weights import read_weights
+from mams_patches import ranks
+from mams_patches.backbone import Backbone, Captioner
+from mams_patches.data.manifest import Clip
+from mams_patches.errors import UserError
+from mams_patches.files import write_json
+from mams_patches.injection.flags import flags_for
+from mams_patches.injection.script import loaded_script
+from mams_patches.models.vocabulary import write_vocabulary
+from mams_patches.models.weights import read_weights
+from mams_patches.runs.folder import Run
 from mams_patches.swinbert import entry, export
 from mams_patches.swinbert.checkpoint import MASK
 from mams_patches.swinbert.encoders import VIDEO_SWIN_HOME
@@ -30,6 +29,7 @@ from mams_patches.swinbert.settings import (
     SwinBertSettings,
     recipe,
 )
+from mams_patches.training.run_trainer import RunTrainer
 
 SCRIPT = "src/tasks/run_caption_VidSwinBert.py"
 _KINETICS = "swin_base_patch244_window877_kinetics600_22k.pth"

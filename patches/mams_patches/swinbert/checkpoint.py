@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from mams_core import Mams
-from mams_patches.runtime.hooks import Hooks
-from mams_patches.runtime.weights import MAMS_PREFIX, account_for, read_weights, restore_mams
+from mams_patches.hooks import Hooks
+from mams_patches.models.weights import MAMS_PREFIX, account_for, read_weights, restore_mams
 from mams_patches.swinbert.compat import Overridden
 
 log = logging.getLogger(__name__)

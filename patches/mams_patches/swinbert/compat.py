@@ -17,11 +17,11 @@ from torch import distributed, nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.tensorboard import SummaryWriter
 
-from mams_patches.runtime import ranks
-from mams_patches.runtime.errors import UserError
-from mams_patches.runtime.hooks import Hooks, is_installed
-from mams_patches.runtime.stand_ins.apex import provide_apex
-from mams_patches.runtime.stand_ins.downloads import provide_download_clients, refuse_downloads
+from mams_patches import ranks
+from mams_patches.errors import UserError
+from mams_patches.hooks import Hooks, is_installed
+from mams_patches.injection.stand_ins.apex import provide_apex
+from mams_patches.injection.stand_ins.downloads import provide_download_clients, refuse_downloads
 from mams_patches.swinbert.scoring import provide_scorers
 
 # Imported on the way to captioning and never called there. The engines import the real DeepSpeed and fairscale.

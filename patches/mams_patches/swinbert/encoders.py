@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from mams_patches.runtime.errors import UserError
-from mams_patches.runtime.hooks import Hooks
-from mams_patches.runtime.weights import account_for, read_weights
+from mams_patches.errors import UserError
+from mams_patches.hooks import Hooks
+from mams_patches.models.weights import account_for, read_weights
 from mams_patches.swinbert.compat import Overridden
 from mams_patches.swinbert.options import NO_WEIGHTS, in_checkout
 from mams_patches.swinbert.settings import STAGES

@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from mams_patches.runtime.script import script_hooks
+from mams_patches.injection.script import script_hooks
 from mams_patches.swinbert import compat, options
 from mams_patches.swinbert.script_hooks import ScriptHooks
 from mams_patches.swinbert.training_hooks import TrainingHooks

@@ -5,8 +5,8 @@ import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from mams_patches.runtime.files import write_json, write_text
-from mams_patches.runtime.manifest import Clip
+from mams_patches.data.manifest import Clip
+from mams_patches.files import write_json, write_text
 
 DATA_SET = "clips.yaml"
 

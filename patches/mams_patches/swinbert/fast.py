@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from mams_core import Batch
-from mams_patches.runtime.decoding import KeyValueCache, split_heads
-from mams_patches.runtime.hooks import Hooks
+from mams_patches.hooks import Hooks
+from mams_patches.models.cached_search import KeyValueCache, split_heads
 from mams_patches.swinbert.adapter import embed_video, generator_inputs
 
 _MASKED = -10000.0  # what upstream adds to a score whose mask is 0

@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 
-from mams_patches.runtime import flags, ranks
-from mams_patches.runtime.errors import UserError
+from mams_patches import ranks
+from mams_patches.errors import UserError
+from mams_patches.injection import flags
 from mams_patches.swinbert.settings import STAGES, check_video_shape
 
 log = logging.getLogger(__name__)

@@ -4,8 +4,8 @@ import importlib
 import math
 from typing import Any
 
-from mams_patches.runtime.hooks import Hooks
-from mams_patches.runtime.scoring.coco_names import coco_scores
+from mams_patches.hooks import Hooks
+from mams_patches.scoring.coco_names import coco_scores
 
 
 class COCOEvalCap:

@@ -4,11 +4,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from mams_patches.runtime import flags, ranks
-from mams_patches.runtime.captioning import attach_mams
-from mams_patches.runtime.errors import UserError
-from mams_patches.runtime.hooks import Hooks
-from mams_patches.runtime.script import run_main
+from mams_patches import ranks
+from mams_patches.errors import UserError
+from mams_patches.hooks import Hooks
+from mams_patches.injection import flags
+from mams_patches.injection.script import run_main
+from mams_patches.models.captioning import attach_mams
 from mams_patches.swinbert import encoders, options, videos
 from mams_patches.swinbert.captioner import SwinBertCaptioner
 from mams_patches.swinbert.checkpoint import CheckpointWatch

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mams_patches.runtime.decoding import Beams, Rules
+from mams_patches.models.cached_search import Beams, Rules
 
 
 class Greedy(Rules):

@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal, Self
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
-from mams_patches.runtime.errors import UserError
-from mams_patches.runtime.settings import TrainSettings
-from mams_patches.runtime.vocabulary import FROM_CAPTIONS
+from mams_patches.errors import UserError
+from mams_patches.models.vocabulary import FROM_CAPTIONS
+from mams_patches.runs.settings import TrainSettings
 
 FRAMES_PER_SLOT = 2
 PIXELS_PER_TOKEN = 32

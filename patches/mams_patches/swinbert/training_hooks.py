@@ -17,17 +17,17 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Subset
 
 from mams_core import without_dropout
-from mams_patches.runtime import flags
-from mams_patches.runtime.backbone import load_backbone
-from mams_patches.runtime.captioning import calibration_sample, mams_of
-from mams_patches.runtime.engines.native import autocast
-from mams_patches.runtime.errors import UserError
-from mams_patches.runtime.settings import CALIBRATION_CLIPS
-from mams_patches.runtime.training.run_trainer import RunTrainer
-from mams_patches.runtime.training.sampling import random_state_kept
+from mams_patches.backbone import load_backbone
+from mams_patches.errors import UserError
+from mams_patches.injection import flags
+from mams_patches.models.captioning import calibration_sample, mams_of
+from mams_patches.runs.settings import CALIBRATION_CLIPS
 from mams_patches.swinbert import options, videos
 from mams_patches.swinbert.compat import Overridden
 from mams_patches.swinbert.script_hooks import Original, ScriptHooks
+from mams_patches.training.engines.native import autocast
+from mams_patches.training.run_trainer import RunTrainer
+from mams_patches.training.sampling import random_state_kept
 
 log = logging.getLogger(__name__)
 # The engine casts and clips. Upstream's restorer crashes whenever it has something to restore.

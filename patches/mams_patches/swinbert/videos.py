@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mams_patches.runtime.errors import UserError
-from mams_patches.runtime.video import Video
+from mams_patches.data.video import Video
+from mams_patches.errors import UserError
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from mams_core import Adapter, Batch, CaptionLoss, Probe, attention_rows, copy_with_ties
-from mams_patches.runtime.hooks import Hooks
+from mams_patches.hooks import Hooks
 
 
 class Generator(nn.Module):

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from mams_patches.runtime.files import write_json
-from mams_patches.runtime.manifest import Clip
-from mams_patches.runtime.vocabulary import write_vocabulary
+from mams_patches.data.manifest import Clip
+from mams_patches.files import write_json
+from mams_patches.models.vocabulary import write_vocabulary
 from mams_patches.univl.settings import POSITIONS, UniVLSettings
 
 PARTS = ("bert", "visual", "cross", "decoder")

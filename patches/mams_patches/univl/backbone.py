@@ -9,19 +9,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from mams_patches.runtime import ranks
-from mams_patches.runtime.backbone import BENCH_CAPTION, Backbone, Captioner
-from mams_patches.runtime.errors import UserError
-from mams_patches.runtime.files import atomic_path
-from mams_patches.runtime.flags import flags_for
-from mams_patches.runtime.frame_cache import check_videos
-from mams_patches.runtime.manifest import Clip, load_features
-from mams_patches.runtime.run import Run
-from mams_patches.runtime.script import loaded_script
-from mams_patches.runtime.training.run_trainer import RunTrainer
-from mams_patches.runtime.video import read_frames
-from mams_patches.runtime.vocabulary import bert_words
-from mams_patches.runtime.weights import account_for, read_weights
+from mams_patches import ranks
+from mams_patches.backbone import BENCH_CAPTION, Backbone, Captioner
+from mams_patches.data.frame_cache import check_videos
+from mams_patches.data.manifest import Clip, load_features
+from mams_patches.data.video import read_frames
+from mams_patches.errors import UserError
+from mams_patches.files import atomic_path
+from mams_patches.injection.flags import flags_for
+from mams_patches.injection.script import loaded_script
+from mams_patches.models.vocabulary import bert_words
+from mams_patches.models.weights import account_for, read_weights
+from mams_patches.runs.folder import Run
+from mams_patches.training.run_trainer import RunTrainer
 from mams_patches.univl import assets, entry, export, rows
 from mams_patches.univl.script_hooks import PRETRAINING_HEADS
 from mams_patches.univl.settings import UniVLSettings, recipe

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import torch
 
-from mams_patches.runtime.files import atomic_path, cache_dir
-from mams_patches.runtime.vocabulary import model_file
-from mams_patches.runtime.weights import read_weights
+from mams_patches.files import atomic_path, cache_dir
+from mams_patches.models.vocabulary import model_file
+from mams_patches.models.weights import read_weights
 
 
 def bert_folder(name: str, modules: Path, *, with_weights: bool) -> str:

@@ -6,8 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
-from mams_patches.runtime import flags, ranks
-from mams_patches.runtime.script import script_hooks
+from mams_patches import ranks
+from mams_patches.injection import flags
+from mams_patches.injection.script import script_hooks
 from mams_patches.univl import compat
 from mams_patches.univl.script_hooks import ScriptHooks
 

@@ -7,8 +7,8 @@ import pickle
 from collections.abc import Sequence
 from pathlib import Path
 
-from mams_patches.runtime.files import atomic_path, write_text
-from mams_patches.runtime.manifest import Clip
+from mams_patches.data.manifest import Clip
+from mams_patches.files import atomic_path, write_text
 from mams_patches.univl.rows import model_rows
 from mams_patches.univl.settings import UniVLSettings
 

@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from mams_core import Batch
-from mams_patches.runtime.decoding import KeyValueCache, self_attention
-from mams_patches.runtime.hooks import Hooks
+from mams_patches.hooks import Hooks
+from mams_patches.models.cached_search import KeyValueCache, self_attention
 from mams_patches.univl.adapter import Generator, generator_inputs
 
 _MASKED = -10000.0  # what upstream adds to the score of padding

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from mams_patches.runtime.errors import UserError
-from mams_patches.runtime.manifest import Clip, load_features
+from mams_patches.data.manifest import Clip, load_features
+from mams_patches.errors import UserError
 from mams_patches.univl.settings import UniVLSettings
 
 
@@ -40,6 +40,6 @@ def model_rows(settings: UniVLSettings, clip: Clip) -> np.ndarray:
 
 @functools.cache
 def _extractor(name: str) -> Any:
-    from mams_patches.runtime.features import FeatureExtractor  # transformers takes seconds to import
+    from mams_patches.models.features import FeatureExtractor  # transformers takes seconds to import
 
     return FeatureExtractor(name)

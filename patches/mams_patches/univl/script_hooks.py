@@ -10,16 +10,16 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Subset
 
 from mams_core import without_dropout
-from mams_patches.runtime import flags
-from mams_patches.runtime.captioning import attach_mams, calibration_sample, mams_of
-from mams_patches.runtime.engines.native import autocast
-from mams_patches.runtime.errors import UserError
-from mams_patches.runtime.hooks import Hooks
-from mams_patches.runtime.script import run_main
-from mams_patches.runtime.settings import CALIBRATION_CLIPS
-from mams_patches.runtime.training.sampling import random_state_kept
-from mams_patches.runtime.training.trainer import run_trainer
-from mams_patches.runtime.weights import account_for, restore_mams
+from mams_patches.errors import UserError
+from mams_patches.hooks import Hooks
+from mams_patches.injection import flags
+from mams_patches.injection.script import run_main
+from mams_patches.models.captioning import attach_mams, calibration_sample, mams_of
+from mams_patches.models.weights import account_for, restore_mams
+from mams_patches.runs.settings import CALIBRATION_CLIPS
+from mams_patches.training.engines.native import autocast
+from mams_patches.training.sampling import random_state_kept
+from mams_patches.training.trainer import run_trainer
 from mams_patches.univl import compat
 from mams_patches.univl.adapter import as_batch
 from mams_patches.univl.bert import bert_folder

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from mams_core import Batch
-from mams_patches.runtime.decoding import Rules
+from mams_patches.models.cached_search import Rules
 from mams_patches.univl.adapter import Generator, generator_inputs
 
 

@@ -4,8 +4,8 @@ from typing import Any, Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from mams_patches.runtime.transformer_settings import TransformerSettings
-from mams_patches.runtime.vocabulary import FROM_CAPTIONS
+from mams_patches.models.vocabulary import FROM_CAPTIONS
+from mams_patches.runs.transformer_settings import TransformerSettings
 
 POSITIONS = 512  # of the text, visual and decoder embeddings; the cross encoder has twice as many
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from mams_patches.runtime import ranks
-from mams_patches.runtime.backbone import load_backbone
-from mams_patches.runtime.captioning import mams_of
-from mams_patches.runtime.engines import check_engine
+from mams_patches import ranks
+from mams_patches.backbone import load_backbone
+from mams_patches.models.captioning import mams_of
+from mams_patches.training.engines import check_engine
 from mams_tools.bench import inference, training
 from mams_tools.bench.meters import hardware
 from mams_tools.runs.creation import create_run

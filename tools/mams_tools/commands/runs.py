@@ -8,8 +8,8 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from mams_patches.runtime.errors import UserError
-from mams_patches.runtime.settings import parse_value
+from mams_patches.errors import UserError
+from mams_patches.runs.settings import parse_value
 from mams_tools.output import JsonFlag, emit
 
 RunArgument = Annotated[Path, typer.Argument(metavar="RUN", help="A folder made by `mams train`.")]
@@ -84,7 +84,7 @@ def evaluate(
     """Caption and score a split of a run's data."""
     names = [name.strip() for name in metrics.split(",")]
     with contextlib.redirect_stdout(sys.stderr):
-        from mams_patches.runtime.run import open_run
+        from mams_patches.runs.folder import open_run
         from mams_tools.runs import evaluation
 
         result = evaluation.evaluate(
@@ -114,7 +114,7 @@ def caption(
 ) -> None:
     """Caption videos, and say which module and frames were used."""
     with contextlib.redirect_stdout(sys.stderr):
-        from mams_patches.runtime.run import open_run
+        from mams_patches.runs.folder import open_run
         from mams_tools.runs import evaluation
 
         opened = open_run(run)

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from mams_patches.runtime.errors import UserError
+from mams_patches.errors import UserError
 from mams_tools.output import JsonFlag, emit
 
 if TYPE_CHECKING:
-    from mams_patches.runtime.scoring import Difference
+    from mams_patches.scoring import Difference
 
 log = logging.getLogger(__name__)
 
@@ -37,9 +37,9 @@ def score(
     as_json: JsonFlag = False,
 ) -> None:
     """Score predicted captions against references."""
-    from mams_patches.runtime import scoring
-    from mams_patches.runtime.predictions import Predictions, choose_split, read_predictions, read_references
-    from mams_patches.runtime.scoring.corpus import check_ids
+    from mams_patches import scoring
+    from mams_patches.data.predictions import Predictions, choose_split, read_predictions, read_references
+    from mams_patches.scoring.corpus import check_ids
 
     names = _metric_names(metrics)
     clips = read_references(references)

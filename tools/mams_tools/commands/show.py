@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from mams_patches.runtime.errors import UserError
+from mams_patches.errors import UserError
 from mams_tools.commands.runs import CheckoutOption, DataOption, RunArgument, SkipBadFlag, SplitOption
 from mams_tools.output import JsonFlag, emit
 
@@ -67,7 +67,7 @@ def explain(
     if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
         raise UserError(f"--out must name an .html file, not {out}")
     with contextlib.redirect_stdout(sys.stderr):
-        from mams_patches.runtime.run import open_run
+        from mams_patches.runs.folder import open_run
         from mams_tools.explain.page import write_page
         from mams_tools.runs import evaluation
 

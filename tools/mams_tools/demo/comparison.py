@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
-from mams_patches.runtime.captioning import Prediction
-from mams_patches.runtime.errors import UserError
-from mams_patches.runtime.files import read_record, write_json
-from mams_patches.runtime.hooks import Hooks
-from mams_patches.runtime.manifest import Clip, read_manifest
-from mams_patches.runtime.run import is_run, open_run
+from mams_patches.data.manifest import Clip, read_manifest
+from mams_patches.errors import UserError
+from mams_patches.files import read_record, write_json
+from mams_patches.hooks import Hooks
+from mams_patches.models.captioning import Prediction
+from mams_patches.runs.folder import is_run, open_run
 from mams_tools.demo import videos
 from mams_tools.explain.page import write_page
 from mams_tools.runs import data

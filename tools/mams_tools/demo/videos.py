@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
-from mams_patches.runtime.manifest import Clip, write_manifest
-from mams_patches.runtime.video import write_video
+from mams_patches.data.manifest import Clip, write_manifest
+from mams_patches.data.video import write_video
 
 FRAMES, SIDE = 12, 24
 FEW, MANY = (1, 2, 3), (8, 9, 10)

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mams_patches.runtime.captioning import Prediction
-from mams_patches.runtime.manifest import Clip
+from mams_patches.data.manifest import Clip
+from mams_patches.models.captioning import Prediction
 from mams_tools.runs.evaluation import cider_of_each, small_share
 
 

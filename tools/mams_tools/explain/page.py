@@ -7,12 +7,12 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from mams_patches.runtime.backbone import load_backbone
-from mams_patches.runtime.captioning import Prediction
-from mams_patches.runtime.errors import UserError
-from mams_patches.runtime.files import atomic_path
-from mams_patches.runtime.manifest import Clip
-from mams_patches.runtime.run import Run
+from mams_patches.backbone import load_backbone
+from mams_patches.data.manifest import Clip
+from mams_patches.errors import UserError
+from mams_patches.files import atomic_path
+from mams_patches.models.captioning import Prediction
+from mams_patches.runs.folder import Run
 from mams_tools.explain import pictures
 from mams_tools.explain.analysis import Outcomes, tradeoff
 from mams_tools.runs.evaluation import Inference, predict_clips

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from PIL import Image
 
-from mams_patches.runtime.captioning import Prediction
+from mams_patches.models.captioning import Prediction
 from mams_tools.explain.analysis import Tradeoff
 
 SMALL, LARGE, GREY = "#0b7a63", "#b3541e", "#6b7280"

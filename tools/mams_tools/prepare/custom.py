@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from mams_patches.runtime import fields
-from mams_patches.runtime.errors import UserError
-from mams_patches.runtime.text_files import TextFile
+from mams_patches.data import fields
+from mams_patches.data.text_files import TextFile
+from mams_patches.errors import UserError
 from mams_tools.prepare.entries import Annotations, Entry, Splits, json_list, video_name
 from mams_tools.prepare.sources import Source, split_in_name
 from mams_tools.prepare.tables import find_table

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from mams_patches.runtime import fields
-from mams_patches.runtime.errors import UserError
+from mams_patches.data import fields
+from mams_patches.errors import UserError
 
 log = logging.getLogger(__name__)
 

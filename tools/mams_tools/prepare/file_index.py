@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Collection
 from pathlib import Path
 
-from mams_patches.runtime.errors import UserError
-from mams_patches.runtime.fields import without_extension
-from mams_patches.runtime.video.finding import files_under
+from mams_patches.data.fields import without_extension
+from mams_patches.data.video.finding import files_under
+from mams_patches.errors import UserError
 from mams_tools.prepare.entries import Entry
 
 

@@ -10,11 +10,11 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
-from mams_patches.runtime.errors import UserError
-from mams_patches.runtime.fields import without_extension
-from mams_patches.runtime.files import atomic_path
-from mams_patches.runtime.frame_cache import check_videos, content_key, for_each_video, video_of
-from mams_patches.runtime.manifest import Clip, checked_features, load_feature_file
+from mams_patches.data.fields import without_extension
+from mams_patches.data.frame_cache import check_videos, content_key, for_each_video, video_of
+from mams_patches.data.manifest import Clip, checked_features, load_feature_file
+from mams_patches.errors import UserError
+from mams_patches.files import atomic_path
 from mams_tools.prepare.entries import Entry, Splits
 from mams_tools.prepare.file_index import FileIndex
 from mams_tools.prepare.safe_pickle import load_pickle
@@ -53,7 +53,7 @@ def match_videos(entries: list[Entry], videos: FileIndex, workers: int, skip_bad
 
 def extract_features(matched: Matched, model_name: str, folder: Path, skip_bad: bool) -> None:
     """Clips that an earlier run has done are not done again."""
-    from mams_patches.runtime.features import FeatureExtractor
+    from mams_patches.models.features import FeatureExtractor
 
     if Path(model_name).is_dir():
         model_name = str(Path(model_name).resolve())  # `mams caption` may run from another folder

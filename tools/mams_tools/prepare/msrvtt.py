@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterable
 
-from mams_patches.runtime import fields
-from mams_patches.runtime.errors import UserError
-from mams_patches.runtime.text_files import TextFile
+from mams_patches.data import fields
+from mams_patches.data.text_files import TextFile
+from mams_patches.errors import UserError
 from mams_tools.prepare.entries import Annotations, Entry, Splits, first_of_each, json_list, video_name
 from mams_tools.prepare.sources import Source
 from mams_tools.prepare.split_lists import SplitLists

@@ -4,9 +4,9 @@ import logging
 import re
 from collections.abc import Collection, Iterable, Iterator
 
-from mams_patches.runtime import fields
-from mams_patches.runtime.errors import UserError
-from mams_patches.runtime.text_files import TextFile
+from mams_patches.data import fields
+from mams_patches.data.text_files import TextFile
+from mams_patches.errors import UserError
 from mams_tools.prepare.entries import Annotations, Entry, first_of_each, video_name
 from mams_tools.prepare.sources import Source
 from mams_tools.prepare.split_lists import SplitLists

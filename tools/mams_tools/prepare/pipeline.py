@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from mams_patches.runtime.errors import UserError
-from mams_patches.runtime.fields import SPLITS, VIDEO_SUFFIXES, some_of
-from mams_patches.runtime.manifest import Clip, write_manifest
+from mams_patches.data.fields import SPLITS, VIDEO_SUFFIXES, some_of
+from mams_patches.data.manifest import Clip, write_manifest
+from mams_patches.errors import UserError
 from mams_tools.prepare import custom, media, msrvtt, msvd, youcook2
 from mams_tools.prepare.entries import Annotations, Entry
 from mams_tools.prepare.file_index import FileIndex

@@ -11,7 +11,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from mams_patches.runtime.errors import UserError
+from mams_patches.errors import UserError
 
 _MAX_DEPTH = 4
 

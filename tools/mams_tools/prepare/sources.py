@@ -8,11 +8,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from mams_patches.runtime.errors import UserError
-from mams_patches.runtime.fields import split_named
-from mams_patches.runtime.limits import MAX_ARCHIVE_MEMBERS, MAX_TEXT_BYTES, MIB
-from mams_patches.runtime.text_files import TextFile, read_bytes
-from mams_patches.runtime.video.finding import files_under
+from mams_patches.data.fields import split_named
+from mams_patches.data.limits import MAX_ARCHIVE_MEMBERS, MAX_TEXT_BYTES, MIB
+from mams_patches.data.text_files import TextFile, read_bytes
+from mams_patches.data.video.finding import files_under
+from mams_patches.errors import UserError
 
 _SUFFIXES = {".csv", ".tsv", ".txt", ".json", ".jsonl", ".pickle", ".pkl"}
 _SPREADSHEETS = {".xls", ".xlsx", ".ods", ".numbers"}

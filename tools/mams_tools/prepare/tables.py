@@ -4,9 +4,9 @@ import csv
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from mams_patches.runtime.errors import UserError
-from mams_patches.runtime.fields import plain_key
-from mams_patches.runtime.text_files import TextFile
+from mams_patches.data.fields import plain_key
+from mams_patches.data.text_files import TextFile
+from mams_patches.errors import UserError
 
 _DELIMITERS = ",\t;|"
 _HEADER_SEARCH_LINES = 50

@@ -6,13 +6,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from mams_patches.runtime.backbone import load_backbone
-from mams_patches.runtime.captioning import Prediction, predict
-from mams_patches.runtime.errors import UserError
-from mams_patches.runtime.files import write_json_lines
-from mams_patches.runtime.manifest import Clip, read_manifest
-from mams_patches.runtime.run import Run
-from mams_patches.runtime.scoring import METRICS, score
+from mams_patches.backbone import load_backbone
+from mams_patches.data.manifest import Clip, read_manifest
+from mams_patches.errors import UserError
+from mams_patches.files import write_json_lines
+from mams_patches.models.captioning import Prediction, predict
+from mams_patches.runs.folder import Run
+from mams_patches.scoring import METRICS, score
 from mams_tools.reproduce.catalog import catalog
 from mams_tools.reproduce.scores import upstream_references
 from mams_tools.runs import data

@@ -9,8 +9,8 @@ from typing import Any
 
 from tqdm import tqdm
 
-from mams_patches.runtime.errors import UserError
-from mams_patches.runtime.files import cache_dir, read_record, write_json
+from mams_patches.errors import UserError
+from mams_patches.files import cache_dir, read_record, write_json
 
 _FORMAT = 1
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from mams_patches.runtime.files import atomic_path
-from mams_patches.runtime.manifest import Clip, write_manifest
-from mams_patches.runtime.video import write_video
+from mams_patches.data.manifest import Clip, write_manifest
+from mams_patches.data.video import write_video
+from mams_patches.files import atomic_path
 from mams_tools.reproduce.catalog import catalog
 
 VERSION = 1

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from mams_patches.runtime.backbone import describe_backbone
-from mams_patches.runtime.errors import UserError
-from mams_patches.runtime.fields import some_of
-from mams_patches.runtime.manifest import Clip, read_manifest
+from mams_patches.backbone import describe_backbone
+from mams_patches.data.fields import some_of
+from mams_patches.data.manifest import Clip, read_manifest
+from mams_patches.errors import UserError
 from mams_tools.reproduce import generated
 from mams_tools.reproduce.catalog import catalog
 from mams_tools.reproduce.fingerprints import fingerprint, fingerprint_files

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from mams_core import MamsConfig
-from mams_patches.runtime.run import is_run, open_run
-from mams_patches.runtime.settings import TrainSettings
+from mams_patches.runs.folder import is_run, open_run
+from mams_patches.runs.settings import TrainSettings
 from mams_tools.reproduce.fingerprints import fingerprint
 from mams_tools.reproduce.inputs import Source, Weights
 from mams_tools.runs.planning import Plan

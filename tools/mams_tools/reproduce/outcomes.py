@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
-from mams_patches.runtime.backbone import describe_backbone
-from mams_patches.runtime.captioning import Prediction
-from mams_patches.runtime.manifest import read_manifest
-from mams_patches.runtime.text_files import TextFile
+from mams_patches.backbone import describe_backbone
+from mams_patches.data.manifest import read_manifest
+from mams_patches.data.text_files import TextFile
+from mams_patches.models.captioning import Prediction
 from mams_tools.reproduce.jobs import Job
 from mams_tools.reproduce.scores import Scored, score_all, upstream_references
 from mams_tools.reproduce.study import Experiment, Study

@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
-from mams_patches.runtime.backbone import describe_backbone, load_backbone
-from mams_patches.runtime.engines import check_engine
-from mams_patches.runtime.errors import UserError
-from mams_patches.runtime.hooks import is_installed
-from mams_patches.runtime.manifest import read_manifest
-from mams_patches.runtime.run import is_run, open_run
-from mams_patches.runtime.settings import TrainSettings
+from mams_patches.backbone import describe_backbone, load_backbone
+from mams_patches.data.manifest import read_manifest
+from mams_patches.errors import UserError
+from mams_patches.hooks import is_installed
+from mams_patches.runs.folder import is_run, open_run
+from mams_patches.runs.settings import TrainSettings
+from mams_patches.training.engines import check_engine
 from mams_tools.reproduce.catalog import catalog
 from mams_tools.reproduce.jobs import Job, harmless_settings
 from mams_tools.runs.data import readable, split_of

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 
 import torch
 
-from mams_patches.runtime.files import write_text
-from mams_patches.runtime.hooks import Hooks
+from mams_patches.files import write_text
+from mams_patches.hooks import Hooks
 from mams_tools.reproduce.jobs import Job
 from mams_tools.reproduce.worker import work
 from mams_tools.runs.launch import exit_with_parent

@@ -6,14 +6,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from mams_patches.runtime.backbone import describe_backbone
-from mams_patches.runtime.errors import TrainingError, UserError
-from mams_patches.runtime.files import read_record, write_json
-from mams_patches.runtime.manifest import Clip
-from mams_patches.runtime.scoring.bootstrap import RESAMPLES, resampled
-from mams_patches.runtime.scoring.corpus import Tokenizer, build_corpus
-from mams_patches.runtime.scoring.java import JavaError, java_command
-from mams_patches.runtime.scoring.scores import METRICS, scored_systems
+from mams_patches.backbone import describe_backbone
+from mams_patches.data.manifest import Clip
+from mams_patches.errors import TrainingError, UserError
+from mams_patches.files import read_record, write_json
+from mams_patches.scoring.bootstrap import RESAMPLES, resampled
+from mams_patches.scoring.corpus import Tokenizer, build_corpus
+from mams_patches.scoring.java import JavaError, java_command
+from mams_patches.scoring.scores import METRICS, scored_systems
 from mams_tools.reproduce.fingerprints import fingerprint
 
 log = logging.getLogger(__name__)

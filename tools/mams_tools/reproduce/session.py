@@ -9,8 +9,8 @@ from typing import Any
 
 import filelock
 
-from mams_patches.runtime.errors import UserError
-from mams_patches.runtime.files import read_record, write_json
+from mams_patches.errors import UserError
+from mams_patches.files import read_record, write_json
 from mams_tools.reproduce import generated, slurm
 from mams_tools.reproduce.jobs import Job
 from mams_tools.reproduce.local import run_locally

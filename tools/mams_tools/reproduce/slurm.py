@@ -8,7 +8,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from mams_patches.runtime.errors import UserError
+from mams_patches.errors import UserError
 from mams_tools.reproduce.fingerprints import fingerprint
 from mams_tools.reproduce.jobs import Job
 from mams_tools.reproduce.processes import SECONDS_TO_SAVE, JobProcess, stop_all

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from mams_core import ConfigError
-from mams_patches.runtime.backbone import describe_backbone
-from mams_patches.runtime.errors import UserError
+from mams_patches.backbone import describe_backbone
+from mams_patches.errors import UserError
 from mams_tools.reproduce.catalog import Table, Variant, catalog
 from mams_tools.reproduce.inputs import Source, find_source, find_weights, fingerprint_folders, given_checkouts
 from mams_tools.reproduce.jobs import Job, identity

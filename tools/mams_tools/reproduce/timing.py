@@ -8,13 +8,13 @@ from typing import Any
 import torch
 
 from mams_core import without_dropout
-from mams_patches.runtime import ranks
-from mams_patches.runtime.backbone import Captioner, load_backbone
-from mams_patches.runtime.captioning import calibration_sample, mams_of, predict
-from mams_patches.runtime.manifest import Clip
-from mams_patches.runtime.run import Run
-from mams_patches.runtime.training.checkpoints import chosen_checkpoint
-from mams_patches.runtime.weights import load_exactly
+from mams_patches import ranks
+from mams_patches.backbone import Captioner, load_backbone
+from mams_patches.data.manifest import Clip
+from mams_patches.models.captioning import calibration_sample, mams_of, predict
+from mams_patches.models.weights import load_exactly
+from mams_patches.runs.checkpoints import chosen_checkpoint
+from mams_patches.runs.folder import Run
 from mams_tools.bench.meters import hardware, timed
 from mams_tools.runs.training import checkout_for
 

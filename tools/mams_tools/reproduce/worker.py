@@ -9,9 +9,9 @@ from itertools import groupby
 
 import torch
 
-from mams_patches.runtime.errors import exit_status
-from mams_patches.runtime.files import write_json, write_json_lines, write_text
-from mams_patches.runtime.run import is_run, open_run
+from mams_patches.errors import exit_status
+from mams_patches.files import write_json, write_json_lines, write_text
+from mams_patches.runs.folder import is_run, open_run
 from mams_tools.cli import app
 from mams_tools.output import configure_logging
 from mams_tools.reproduce.jobs import Job, harmless_settings

@@ -9,11 +9,11 @@ from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 
-from mams_patches.runtime.backbone import load_backbone
-from mams_patches.runtime.errors import UserError
-from mams_patches.runtime.manifest import Clip
-from mams_patches.runtime.run import Run
-from mams_patches.runtime.training.checkpoints import chosen_checkpoint
+from mams_patches.backbone import load_backbone
+from mams_patches.data.manifest import Clip
+from mams_patches.errors import UserError
+from mams_patches.runs.checkpoints import chosen_checkpoint
+from mams_patches.runs.folder import Run
 from mams_tools.runs.planning import Plan, Request
 from mams_tools.series.checkouts import upstream, upstream_names
 

@@ -6,10 +6,10 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
-from mams_patches.runtime.backbone import Backbone
-from mams_patches.runtime.errors import UserError
-from mams_patches.runtime.manifest import Clip
-from mams_patches.runtime.settings import TrainSettings
+from mams_patches.backbone import Backbone
+from mams_patches.data.manifest import Clip
+from mams_patches.errors import UserError
+from mams_patches.runs.settings import TrainSettings
 
 log = logging.getLogger(__name__)
 

@@ -6,16 +6,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from mams_patches.runtime.backbone import load_backbone
-from mams_patches.runtime.captioning import Prediction, mams_of, predict
-from mams_patches.runtime.errors import UserError
-from mams_patches.runtime.files import read_record, write_json, write_json_lines
-from mams_patches.runtime.manifest import Clip, read_manifest
-from mams_patches.runtime.run import Run
-from mams_patches.runtime.scoring import METRICS, score
-from mams_patches.runtime.training.checkpoints import Checkpoint, chosen_checkpoint
-from mams_patches.runtime.video import find_videos
-from mams_patches.runtime.weights import load_exactly
+from mams_patches.backbone import load_backbone
+from mams_patches.data.manifest import Clip, read_manifest
+from mams_patches.data.video import find_videos
+from mams_patches.errors import UserError
+from mams_patches.files import read_record, write_json, write_json_lines
+from mams_patches.models.captioning import Prediction, mams_of, predict
+from mams_patches.models.weights import load_exactly
+from mams_patches.runs.checkpoints import Checkpoint, chosen_checkpoint
+from mams_patches.runs.folder import Run
+from mams_patches.scoring import METRICS, score
 from mams_tools.runs import data
 from mams_tools.runs.launch import check_rank_count, run_on_ranks
 from mams_tools.runs.training import checkout_for, is_finished

@@ -18,9 +18,9 @@ from typing import Any, TypeVar
 
 import torch
 
-from mams_patches.runtime import ranks
-from mams_patches.runtime.errors import TrainingError, UserError, exit_status
-from mams_patches.runtime.files import atomic_path
+from mams_patches import ranks
+from mams_patches.errors import TrainingError, UserError, exit_status
+from mams_patches.files import atomic_path
 from mams_tools.output import configure_logging
 
 T = TypeVar("T")

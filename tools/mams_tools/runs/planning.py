@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from mams_core import METHODS, MamsConfig
-from mams_patches.runtime.backbone import describe_backbone, load_backbone
-from mams_patches.runtime.errors import UserError
-from mams_patches.runtime.run import Run, is_run, open_run
-from mams_patches.runtime.settings import TrainSettings
+from mams_patches.backbone import describe_backbone, load_backbone
+from mams_patches.errors import UserError
+from mams_patches.runs.folder import Run, is_run, open_run
+from mams_patches.runs.settings import TrainSettings
 
 log = logging.getLogger(__name__)
 METHOD_FIELDS = tuple(each.name for each in fields(MamsConfig))

@@ -7,14 +7,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from mams_patches.runtime.backbone import load_backbone
-from mams_patches.runtime.engines import check_engine
-from mams_patches.runtime.errors import UserError
-from mams_patches.runtime.manifest import Clip, read_manifest
-from mams_patches.runtime.run import Run, is_run, open_run
-from mams_patches.runtime.settings import TrainSettings
-from mams_patches.runtime.training import checkpoints
-from mams_patches.runtime.training.run_trainer import RunTrainer, updates_per_epoch
+from mams_patches.backbone import load_backbone
+from mams_patches.data.manifest import Clip, read_manifest
+from mams_patches.errors import UserError
+from mams_patches.runs import checkpoints
+from mams_patches.runs.folder import Run, is_run, open_run
+from mams_patches.runs.settings import TrainSettings
+from mams_patches.training.engines import check_engine
+from mams_patches.training.run_trainer import RunTrainer, updates_per_epoch
 from mams_tools.runs import data
 from mams_tools.runs.creation import create_run, require_unused
 from mams_tools.runs.launch import check_rank_count, run_on_ranks

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import mams_patches
-from mams_patches.runtime.errors import UserError
+from mams_patches.errors import UserError
 
 BACKBONES = Path(mams_patches.__file__).resolve().parent
 

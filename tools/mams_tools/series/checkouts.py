@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from mams_patches.runtime.errors import UserError
+from mams_patches.errors import UserError
 from mams_tools.series import catalog
 from mams_tools.series.catalog import Upstream, upstream, upstream_names
 from mams_tools.series.locking import working_in

@@ -5,7 +5,7 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from mams_patches.runtime.errors import UserError
+from mams_patches.errors import UserError
 from mams_tools.series.catalog import Upstream, upstream
 from mams_tools.series.checkouts import download_folder, is_populated, search_path
 from mams_tools.series.git import GitError, git, head_commit

@@ -4,7 +4,7 @@ import os
 import subprocess
 from pathlib import Path
 
-from mams_patches.runtime.errors import UserError
+from mams_patches.errors import UserError
 
 # Git hooks export these, and they would point at the caller's repository.
 FOREIGN_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY", "GIT_COMMON_DIR")

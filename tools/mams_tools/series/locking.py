@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from mams_patches.runtime.errors import UserError
+from mams_patches.errors import UserError
 
 log = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from mams_patches.runtime.errors import UserError
-from mams_patches.runtime.files import cache_dir
+from mams_patches.errors import UserError
+from mams_patches.files import cache_dir
 from mams_tools.series.locking import working_in
 from mams_tools.series.patchfile import render
 from mams_tools.series.patching import apply_series, patch_status

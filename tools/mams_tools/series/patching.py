@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from mams_patches.runtime.errors import UserError
+from mams_patches.errors import UserError
 from mams_tools.series.catalog import series_folder
 from mams_tools.series.lines import content_hash, insert_hunks
 from mams_tools.series.locking import working_in

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, PositiveInt, ValidationError
 
-from mams_patches.runtime.errors import UserError
+from mams_patches.errors import UserError
 from mams_tools.series.patchfile import Patch, is_plain_path
 
 RECORD = ".mams-patches.json"

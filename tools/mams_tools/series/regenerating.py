@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
-from mams_patches.runtime.errors import UserError
-from mams_patches.runtime.files import atomic_path
+from mams_patches.errors import UserError
+from mams_patches.files import atomic_path
 from mams_tools.series.catalog import series_folder, upstream
 from mams_tools.series.git import GitError, git, succeeds
 from mams_tools.series.lines import Hunk, NotAddOnlyError, added_hunks, content_hash, split_lines

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from mams_patches.runtime.errors import UserError
+from mams_patches.errors import UserError
 from mams_tools.series.catalog import Upstream, upstream
 from mams_tools.series.git import head_commit, succeeds
 from mams_tools.series.lines import content_hash, remove_spans

@@ -7,9 +7,9 @@ from statistics import fmean
 
 from matplotlib.figure import Figure
 
-from mams_patches.runtime.errors import UserError
-from mams_patches.runtime.manifest import Clip, read_manifest
-from mams_patches.runtime.video import read_frames
+from mams_patches.data.manifest import Clip, read_manifest
+from mams_patches.data.video import read_frames
+from mams_patches.errors import UserError
 from mams_tools.explain.pictures import GREY, SMALL, thumbnail
 from mams_tools.reproduce.catalog import Table
 from mams_tools.reproduce.options import Options

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from mams_patches.runtime.scoring import METRICS
+from mams_patches.scoring import METRICS
 from mams_tools.reproduce.catalog import catalog
 from mams_tools.reproduce.options import Options
 from mams_tools.reproduce.report.cells import TIMES, Cell, Result

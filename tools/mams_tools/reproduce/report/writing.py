@@ -9,7 +9,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from mams_patches.runtime.files import atomic_path, write_json, write_text
+from mams_patches.files import atomic_path, write_json, write_text
 from mams_tools.reproduce.catalog import catalog
 from mams_tools.reproduce.options import Options
 from mams_tools.reproduce.outcomes import collect

@@ -1,0 +1,186 @@
+"""What the commands need from a backbone. Each has a `BACKBONE` in `mams_patches.NAME.backbone`."""
+
+import importlib
+import pkgutil
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
+
+import numpy as np
+from torch import Tensor, nn
+
+import mams_patches
+from mams_core import Adapter, Batch, Mams
+from mams_patches.data.frame_cache import FrameCache, check_videos
+from mams_patches.data.manifest import Clip
+from mams_patches.data.prefetch import prefetched
+from mams_patches.data.video import read_frames, write_video
+from mams_patches.errors import UserError
+from mams_patches.files import cache_dir
+from mams_patches.hooks import is_installed
+from mams_patches.models.weights import load_exactly
+from mams_patches.runs.folder import Run
+from mams_patches.runs.settings import TrainSettings
+from mams_patches.scoring.corpus import Tokenizer
+
+if TYPE_CHECKING:
+    from mams_patches.training.run_trainer import RunTrainer
+
+SettingsT = TypeVar("SettingsT", bound=TrainSettings)
+BENCH_CAPTION = "a man in a red shirt slices an onion on a wooden board"
+
+
+class Captioner(ABC):
+    """A built model, and the way from clips to its generator and from its output to text."""
+
+    model: nn.Module
+    """It has a submodule `mams` unless it is a baseline."""
+    adapter: Adapter
+    fast = True
+    """Off, `encode` and `adapter.generate` run nothing but upstream's own attention and decoder."""
+
+    @abstractmethod
+    def load(self, clips: Sequence[Clip], *, with_captions: bool = False) -> Iterable[Any]:
+        """Read `clips` in order, as upstream's loader gives them, in batches of `eval_batch_size` on the CPU.
+
+        It runs in a thread beside the model. `with_captions` gives training batches, for `loss`.
+        """
+
+    @abstractmethod
+    def encode(self, loaded: Any) -> Batch:
+        """Run the encoders on a batch from `load`. Eval mode, `no_grad` and autocast are the caller's job.
+
+        Apart from their first dimension, the `extras` of all batches have one shape, so that they can be regrouped.
+        """
+
+    @abstractmethod
+    def loss(self, loaded: Any) -> Tensor:
+        """What upstream's loop differentiates; upstream's own loss while the model has no `mams`. For benchmarks."""
+
+    @abstractmethod
+    def text(self, caption: Any) -> str:
+        """One result of `adapter.generate` as a sentence."""
+
+    @abstractmethod
+    def fix_length(self, steps: int) -> None:
+        """Make every search, fast or not, take exactly `steps` steps. For benchmarks: it may change the weights."""
+
+    def batches(self, clips: Sequence[Clip]) -> Iterator[Batch]:
+        return map(self.encode, prefetched(self.load(clips)))
+
+    def generators(self) -> list[nn.Module]:
+        """The small modules, if any, and then the large one."""
+        mams = getattr(self.model, "mams", None)
+        return mams.generators if isinstance(mams, Mams) else [self.adapter.large]
+
+
+class Backbone(ABC, Generic[SettingsT]):
+    settings_type: type[SettingsT]
+    frames_per_slot = 1
+    reads: Literal["video", "features"] = "video"
+    tokenizer: Tokenizer = "ptb"
+    """The one that upstream scores with."""
+    packages: tuple[str, ...] = ()
+    """The imports that the backbone's extra provides."""
+    asset_settings: tuple[str, ...] = ("vocabulary", "vocabulary_words")
+    """The settings that only `write_assets` reads. A run that inherits another's assets cannot change them."""
+    weights_set_the_size = False
+    """Whether `--weights` brings its own architecture, and so wants the fine-tuning recipe even without a GPU."""
+    bench_settings: Mapping[str, Any] = MappingProxyType({})
+    """Where `mams bench` departs from the paper-size recipe."""
+    bench_steps = 12
+
+    @abstractmethod
+    def recipe(self, size: str, method: str, dataset: str | None) -> dict[str, Any]:
+        """Values for `settings_type` and, unless `method` is the baseline, for `MamsConfig`."""
+
+    @abstractmethod
+    def write_assets(self, settings: SettingsT, clips: Sequence[Clip], weights: str | None, folder: Path) -> SettingsT:
+        """Check `weights` and write all that is needed to build the model. Returns `settings` fitted to the clips."""
+
+    @abstractmethod
+    def train(self, run: Run, clips: Sequence[Clip], checkout: Path | None, trainer: "RunTrainer") -> None:
+        """Train on `clips`, on this rank. `run.weights`, if any, is a file or folder, or else a hub name."""
+
+    @abstractmethod
+    def open(self, run: Run, checkout: Path | None) -> AbstractContextManager[Captioner]:
+        """Build the run's model on this rank's device. The caller loads its weights."""
+
+    def export(self, run: Run, clips: Sequence[Clip]) -> None:
+        """Write the training clips into `run.work` as upstream expects them, once, before the ranks start."""
+
+    def reference_text(self, caption: str, dataset: str) -> str:
+        """A reference caption as upstream hands it to its scorer."""
+        return caption
+
+    def fit_to_upstream_weights(self, settings: SettingsT, weights: Path) -> SettingsT:
+        """`settings` with whatever a captioning checkpoint in upstream's format decides."""
+        return settings
+
+    def load_upstream_weights(self, captioner: Captioner, settings: SettingsT, weights: Path) -> None:
+        """Load such a checkpoint into a baseline, accounting for every tensor."""
+        load_exactly(captioner.model, weights)
+
+    def bench_clip(self, settings: SettingsT, stem: Path, random: np.random.Generator) -> Clip:
+        """Write a clip of noise that fills the model's input, in a file whose name starts with `stem`."""
+        side = self.frame_size(settings) or 224
+        write_video(
+            stem.with_suffix(".mkv"), random.integers(256, size=(settings.frames, side, side, 3), dtype=np.uint8), 8
+        )
+        return Clip(stem.name, "train", (BENCH_CAPTION,), video=stem.with_suffix(".mkv"))
+
+    def settings(self, run: Run) -> SettingsT:
+        return self.settings_type.parse(run.settings)
+
+    def frame_size(self, settings: SettingsT) -> int | None:
+        """The side of the square that videos are scaled and cropped to as they are read."""
+        return None
+
+    def frame_cache(self, settings: SettingsT) -> FrameCache:
+        return FrameCache(cache_dir() / "frames", settings.frames, self.frame_size(settings))
+
+    def unreadable(self, settings: SettingsT, clips: Sequence[Clip], skip_bad: bool) -> list[Clip]:
+        """The clips to leave out. Without `skip_bad`, the first of them is an error."""
+        for clip in clips:
+            if clip.video is None:
+                raise UserError(f"clip {clip.id} has no `video`, which this backbone reads; univl reads `features`")
+        workers = max(settings.workers, 1)
+        if settings.cache_frames:
+            return self.frame_cache(settings).fill(clips, workers, skip_bad)
+        return check_videos(clips, workers, skip_bad)
+
+    def read(self, settings: SettingsT, clip: Clip) -> np.ndarray:
+        """The clip's frames, uint8 [T, H, W, 3]."""
+        if settings.cache_frames:
+            return self.frame_cache(settings).read(clip).pixels
+        assert clip.video is not None
+        size = self.frame_size(settings)
+        return read_frames(clip.video, settings.frames, size=size, start=clip.start, end=clip.end).pixels
+
+    def pictures(self, settings: SettingsT, clip: Clip) -> np.ndarray | None:
+        """The frames that a prediction's `frames` count, for display; None where there are only features."""
+        return self.read(settings, clip)
+
+
+def backbone_names() -> list[str]:
+    packages = pkgutil.iter_modules(mams_patches.__path__)
+    root = Path(mams_patches.__file__).parent
+    return [each.name for each in packages if (root / each.name / "backbone.py").is_file()]
+
+
+def describe_backbone(name: str) -> Backbone[Any]:
+    """Enough for its settings and recipes, which need none of its packages."""
+    if name not in backbone_names():
+        raise UserError(f"unknown backbone {name!r}; choose from {', '.join(backbone_names())}")
+    backbone: Backbone[Any] = importlib.import_module(f"mams_patches.{name}.backbone").BACKBONE
+    return backbone
+
+
+def load_backbone(name: str) -> Backbone[Any]:
+    backbone = describe_backbone(name)
+    if missing := [package for package in backbone.packages if not is_installed(package)]:
+        raise UserError(f"{name} needs {', '.join(missing)}; in the mams folder, run: pip install '.[{name}]'")
+    return backbone

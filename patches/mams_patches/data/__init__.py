@@ -1,0 +1,1 @@
+"""Users' files: manifests, predictions and video."""

@@ -1,0 +1,116 @@
+"""Decoding each clip once, ahead of training."""
+
+import hashlib
+import logging
+import threading
+import zipfile
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+from tqdm import tqdm
+
+from mams_patches.data.manifest import Clip
+from mams_patches.data.video import BadVideo, Frames, read_frames
+from mams_patches.errors import UserError
+from mams_patches.files import atomic_path
+
+log = logging.getLogger(__name__)
+
+_READER_VERSION = 1  # raise it when the reader would give other pixels for the same file
+_CHECKED_FRAMES, _CHECKED_SIZE = 4, 16
+
+
+class FrameCache:
+    """A file a clip, named by all that decides its pixels. Runs may share a folder, and it is safe to delete."""
+
+    def __init__(self, folder: Path, count: int, size: int | None) -> None:
+        self.folder, self.count, self.size = folder, count, size
+
+    def fill(self, clips: Iterable[Clip], workers: int, skip_bad: bool) -> list[Clip]:
+        """Decode the clips that are not cached yet. Returns the bad ones, or raises BadVideo unless `skip_bad`."""
+
+        locks: dict[Path, threading.Lock] = {}  # clips may share a video, and so an entry
+
+        def store_if_missing(clip: Clip) -> None:
+            entry = self._entry(clip)
+            with locks.setdefault(entry, threading.Lock()):
+                if not entry.exists():
+                    self._decode_and_store(clip, entry)
+
+        return for_each_video(store_if_missing, clips, workers, skip_bad, "Decoding")
+
+    def read(self, clip: Clip) -> Frames:
+        entry = self._entry(clip)
+        try:
+            with entry.open("rb") as file, np.load(file) as stored:
+                return Frames(stored["pixels"], stored["times"])
+        except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):  # absent or damaged
+            return self._decode_and_store(clip, entry)
+
+    def _entry(self, clip: Clip) -> Path:
+        key = content_key(clip, _READER_VERSION, self.count, self.size)
+        return self.folder / key[:2] / f"{key}.npz"
+
+    def _decode_and_store(self, clip: Clip, entry: Path) -> Frames:
+        frames = read_frames(video_of(clip), self.count, size=self.size, start=clip.start, end=clip.end)
+        try:
+            with atomic_path(entry) as partial, partial.open("wb") as file:
+                np.savez(file, pixels=frames.pixels, times=frames.times)
+        except OSError as error:
+            raise UserError(
+                f"cannot write to the frame cache {self.folder}: {error.strerror}. Make room or use another folder."
+            ) from None
+        return frames
+
+
+def check_videos(clips: Iterable[Clip], workers: int, skip_bad: bool) -> list[Clip]:
+    """Decode a few frames across each clip. Returns the bad ones, or raises BadVideo unless `skip_bad`."""
+
+    def check(clip: Clip) -> None:
+        read_frames(video_of(clip), _CHECKED_FRAMES, size=_CHECKED_SIZE, start=clip.start, end=clip.end)
+
+    return for_each_video(check, clips, workers, skip_bad, "Checking")
+
+
+def for_each_video(
+    work: Callable[[Clip], None], clips: Iterable[Clip], workers: int, skip_bad: bool, title: str
+) -> list[Clip]:
+    """Threads are enough, because PyAV releases the interpreter lock while it decodes."""
+    clips, bad = list(clips), []
+    pool = ThreadPoolExecutor(max(1, workers))
+    try:
+        jobs = [pool.submit(work, clip) for clip in clips]
+        with tqdm(jobs, desc=title, unit="clip", disable=None, leave=False) as progress:
+            for clip, job in zip(clips, progress, strict=True):
+                try:
+                    job.result()
+                except BadVideo as error:
+                    if not skip_bad:
+                        raise BadVideo(
+                            error.path, error.reason, "Mend it, or pass --skip-bad to leave it out."
+                        ) from None
+                    log.warning("Skipping %s: %s %s.", clip.id, error.path, error.reason)
+                    bad.append(clip)
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return bad
+
+
+def video_of(clip: Clip) -> Path:
+    if clip.video is None:
+        raise UserError(f"clip {clip.id} has no video. Run `mams prepare` with --videos.")
+    return clip.video
+
+
+def content_key(clip: Clip, *settings: object) -> str:
+    """A name for something computed from the clip's video, which changes whenever the file does."""
+    video = video_of(clip)
+    try:
+        status = video.stat()
+    except OSError as error:
+        raise BadVideo(video, f"cannot be opened ({error.strerror})", "Check the path.") from None
+    # ctime also catches a replacement that keeps the size and the modification time, as `cp -p` can.
+    identity = (str(video.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns, clip.start, clip.end)
+    return hashlib.sha256(repr((identity, settings)).encode()).hexdigest()[:32]

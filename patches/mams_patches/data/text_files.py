@@ -1,0 +1,160 @@
+"""Text and JSON files as people save them: any common encoding, any line ending."""
+
+import codecs
+import json
+import logging
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mams_patches.data.limits import MAX_JSON_DEPTH, MAX_LINE_CHARACTERS, MAX_TEXT_BYTES, MIB
+from mams_patches.errors import UserError
+
+log = logging.getLogger(__name__)
+
+# UTF-32 first: its little-endian mark starts with UTF-16's.
+_BYTE_ORDER_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+    (codecs.BOM_UTF8, "utf-8-sig"),
+)
+
+
+@dataclass(frozen=True)
+class TextFile:
+    """Decoded text, with the name that messages call it by."""
+
+    name: str
+    text: str
+
+    @classmethod
+    def read(cls, path: Path) -> "TextFile":
+        return cls.decode(str(path), read_bytes(path))
+
+    @classmethod
+    def decode(cls, name: str, data: bytes) -> "TextFile":
+        text = _decode(name, data).removesuffix("\x1a")  # DOS tools end a file with Ctrl-Z
+        if "\0" in text:
+            line = text.count("\n", 0, text.index("\0")) + 1
+            raise UserError(f"{name}, line {line}: a NUL byte, so this is not a text file. Save it as UTF-8 text.")
+        # Among line feeds, a lone carriage return is part of a caption; MSVD has some.
+        text = text.replace("\r\n", "\n") if "\n" in text.rstrip() else text.replace("\r", "\n")
+        return cls(name, text.replace("\ufeff", ""))  # joined files keep a mark at each seam
+
+    def where(self, line: int) -> str:
+        return f"{self.name}, line {line}"
+
+    def lines(self) -> Iterator[tuple[int, str]]:
+        """Every line with its number. Unlike str.splitlines, only a line feed ends one."""
+        for number, line in enumerate(self.text.split("\n"), 1):
+            if len(line) > MAX_LINE_CHARACTERS:
+                raise UserError(
+                    f"{self.where(number)}: longer than the limit of {MAX_LINE_CHARACTERS:,} characters. "
+                    "Put one record on each line."
+                )
+            yield number, line
+
+    def looks_like_json(self) -> bool:
+        named = self.name.lower().endswith((".json", ".jsonl"))
+        return named or re.match(r'\s*(\{\s*["}]|\[\s*[\[{"\]])', self.text) is not None
+
+    def json_values(self) -> list[tuple[int, Any]]:
+        """The top-level values with the line each starts on: one for JSON, many for JSON Lines."""
+        decoder = json.JSONDecoder(object_pairs_hook=_without_repeated_keys, strict=False)
+        text, values, line, counted, end = self.text, [], 1, 0, 0
+        gap = re.compile(r"\s*")
+        while (start := gap.match(text, end).end()) < len(text):  # type: ignore[union-attr]
+            line, counted = line + text.count("\n", counted, start), start
+            try:
+                value, end = decoder.raw_decode(text, start)
+                if text.count("[", start, end) + text.count("{", start, end) > MAX_JSON_DEPTH:
+                    _check_depth(value)
+            except json.JSONDecodeError as error:
+                begun = f" in the value that starts on line {line}" if error.lineno != line else ""
+                raise UserError(
+                    f"{self.where(error.lineno)}: not valid JSON{begun} ({error.msg}, column {error.colno}). "
+                    "Mend it, or fetch the file again if it is cut short."
+                ) from None
+            except RecursionError:
+                raise UserError(
+                    f"{self.where(line)}: nested deeper than the limit of {MAX_JSON_DEPTH} levels. Flatten it."
+                ) from None
+            except ValueError as error:
+                raise UserError(f"{self.where(line)}: {error}. Mend that value.") from None
+            values.append((line, value))
+        return values
+
+    def json_document(self) -> Any:
+        values = self.json_values()
+        if len(values) != 1:
+            raise UserError(f"{self.name} holds {len(values)} JSON values, not one. Give the file as it was published.")
+        return values[0][1]
+
+    def json_records(self) -> list[tuple[str, Any]]:
+        """The rows of JSON Lines or the items of a JSON list, each with its place for messages."""
+        values = self.json_values()
+        if len(values) == 1 and isinstance(values[0][1], list):
+            return [(f"{self.name}, item {number}", item) for number, item in enumerate(values[0][1], 1)]
+        return [(self.where(line), value) for line, value in values]
+
+
+def read_bytes(path: Path) -> bytes:
+    try:
+        too_large = path.stat().st_size > MAX_TEXT_BYTES
+        with path.open("rb") as file:
+            # A pipe reports no size, so the read is bounded too.
+            data = b"" if too_large else file.read(None if path.is_file() else MAX_TEXT_BYTES + 1)
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}. Check the path.") from None
+    if too_large or len(data) > MAX_TEXT_BYTES:
+        raise UserError(f"{path} is larger than the limit of {MAX_TEXT_BYTES // MIB} MiB. Split it into parts.")
+    return data
+
+
+def _decode(name: str, data: bytes) -> str:
+    encoding = next((encoding for mark, encoding in _BYTE_ORDER_MARKS if data.startswith(mark)), None)
+    if encoding is None and b"\0" in (head := data[:4096]):
+        even, odd = head[0::2].count(0), head[1::2].count(0)
+        if max(even, odd) > 10 * min(even, odd) and max(even, odd) > len(head) // 8:
+            encoding = "utf-16-be" if even > odd else "utf-16-le"
+        else:
+            return head.decode("latin-1")  # enough for the caller to find the NUL and refuse it
+    try:
+        return data.decode(encoding or "utf-8")
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
+    if encoding is not None:
+        raise UserError(f"{name}, line {line}: not valid {encoding.removesuffix('-sig').upper()}. Save it as UTF-8.")
+    if not data.decode("utf-8", "ignore").isascii() and not _has_foreign_script(data):
+        raise UserError(f"{name}, line {line}: not UTF-8, though other parts are. Save the whole file as UTF-8.")
+    if _has_foreign_script(data) or re.search(rb"[\x81\x8d\x8f\x90\x9d]", data):
+        raise UserError(f"{name}, line {line}: neither UTF-8, UTF-16 nor Windows-1252. Save it as UTF-8.")
+    log.warning("%s, line %d: not UTF-8, so the file is read as Windows-1252.", name, line)
+    return data.decode("cp1252")
+
+
+def _has_foreign_script(data: bytes) -> bool:
+    """Western text has an accent here and there. A run of them is Cyrillic or Chinese in its own code page."""
+    return re.search("[\udc80-\udcff]{5}", data.decode("utf-8", "surrogateescape")) is not None
+
+
+def _without_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    value = dict(pairs)
+    if len(value) < len(pairs):
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"the key {key!r} is repeated in one object")
+    return value
+
+
+def _check_depth(value: Any) -> None:
+    level = [value] if isinstance(value, dict | list) else []
+    for _ in range(MAX_JSON_DEPTH):
+        children = (child for parent in level for child in (parent.values() if isinstance(parent, dict) else parent))
+        level = [child for child in children if isinstance(child, (dict, list))]
+    if level:
+        raise RecursionError

@@ -1,0 +1,8 @@
+"""Reading and writing video, on PyAV."""
+
+from mams_patches.data.video.container import BadVideo
+from mams_patches.data.video.finding import find_videos
+from mams_patches.data.video.reader import Frames, Video, read_frames
+from mams_patches.data.video.writer import write_video
+
+__all__ = ["BadVideo", "Frames", "Video", "find_videos", "read_frames", "write_video"]

@@ -1,0 +1,22 @@
+"""For upstreams that carry an old Hugging Face `file_utils`, which downloads from S3."""
+
+from types import ModuleType
+from typing import NoReturn
+
+from mams_patches.errors import UserError
+from mams_patches.hooks import Hooks, is_installed
+
+
+def provide_download_clients(hooks: Hooks) -> None:
+    for package in ("boto3", "botocore", "requests"):
+        if not is_installed(package):
+            hooks.provide_unused(package)
+            if package == "botocore":
+                hooks.provide_unused("botocore.exceptions", ClientError=ConnectionError)
+
+
+def refuse_downloads(hooks: Hooks, file_utils: ModuleType) -> None:
+    def refuse(url: str, cache_dir: object = None) -> NoReturn:
+        raise UserError(f"upstream's code would download {url}; download it yourself and give its folder")
+
+    hooks.replace(file_utils, "get_from_cache", refuse)

@@ -1,6 +1,0 @@
-"""Caption metrics, computed by pycocoevalcap's scorers."""
-
-from mams_patches.runtime.scoring.bootstrap import Difference, compare
-from mams_patches.runtime.scoring.scores import METRICS, Scores, score
-
-__all__ = ["METRICS", "Difference", "Scores", "compare", "score"]

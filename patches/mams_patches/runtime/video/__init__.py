@@ -1,8 +1,0 @@
-"""Reading and writing video, on PyAV."""
-
-from mams_patches.runtime.video.container import BadVideo
-from mams_patches.runtime.video.finding import find_videos
-from mams_patches.runtime.video.reader import Frames, Video, read_frames
-from mams_patches.runtime.video.writer import write_video
-
-__all__ = ["BadVideo", "Frames", "Video", "find_videos", "read_frames", "write_video"]

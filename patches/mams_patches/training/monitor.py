@@ -1,0 +1,95 @@
+"""The progress bar and the TensorBoard log."""
+
+import logging
+import math
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from torch import Tensor
+from torch.utils.tensorboard import SummaryWriter
+from tqdm import tqdm
+
+from mams_core import Losses
+from mams_patches import ranks
+
+log = logging.getLogger(__name__)
+_STARVED = 0.02
+
+Tally = dict[str, float]
+
+
+class Monitor:
+    """Adds up each micro-batch on each rank, and shows each update on the first rank."""
+
+    def __init__(self, folder: Path, total: int, done: int, module_names: Sequence[str]) -> None:
+        self.module_names = module_names
+        self.pending: Tally = {}
+        self.epoch: Tally = {}
+        shows = ranks.rank() == 0
+        # purge_step drops what a crashed run logged after its last checkpoint.
+        self.board = SummaryWriter(folder, purge_step=done + 1) if shows else None
+        interval = 0.2 if sys.stderr.isatty() else 20
+        self.bar = tqdm(
+            total=total, initial=done, unit="step", disable=not shows, mininterval=interval, maxinterval=interval
+        )
+
+    def count_loss(self, loss: Tensor) -> None:
+        _add(self.pending, {"batches": 1, "loss": loss.item()})
+
+    def count_routing(self, losses: Losses) -> None:
+        tally = {name: getattr(losses, name).item() for name in ("caption", "within", "cross", "router")}
+        tally |= {"videos": len(losses.chosen), "small": int((losses.chosen < len(self.module_names) - 1).sum())}
+        tally |= {
+            f"trained {name}": n for name, n in zip(self.module_names, losses.trained.sum(0).tolist(), strict=True)
+        }
+        _add(self.pending, tally)
+
+    def take_pending(self) -> Tally:
+        pending, self.pending = self.pending, {}
+        return pending
+
+    def show_update(self, update: int, tallies: Sequence[Tally]) -> float:
+        """Show the `tallies` of all ranks. Returns their mean loss."""
+        total: Tally = {}
+        for tally in tallies:
+            _add(total, tally)
+        _add(self.epoch, total)
+        means: Tally = {
+            name: total[name] / total["batches"]
+            for name in ("loss", "caption", "within", "cross", "router")
+            if name in total
+        }
+        shown = {"loss": f"{means['loss']:.3f}"}
+        if "videos" in total:
+            means["small_share"] = total["small"] / total["videos"]
+            shown["small"] = f"{self.epoch['small'] / self.epoch['videos']:.0%}"
+        for name, value in means.items():
+            self.show_value(f"train/{name}", value, update)
+        self.bar.set_postfix(shown, refresh=False)
+        self.bar.update()
+        return means["loss"]
+
+    def show_value(self, name: str, value: float, update: int) -> None:
+        if self.board is not None and math.isfinite(value):
+            self.board.add_scalar(name, value, update)
+
+    def end_epoch(self, epoch: int) -> None:
+        tally, self.epoch = self.epoch, {}
+        if "videos" not in tally or ranks.rank() > 0:
+            return
+        for name in self.module_names:
+            if (share := tally[f"trained {name}"] / tally["videos"]) < _STARVED:
+                log.warning(
+                    "warning: the %s module trained on %.1f%% of epoch %d; try epsilon=auto or another small_share",
+                    *(name, 100 * share, epoch + 1),
+                )
+
+    def close(self) -> None:
+        self.bar.close()
+        if self.board is not None:
+            self.board.close()
+
+
+def _add(total: Tally, part: Tally) -> None:
+    total.update({name: total.get(name, 0) + value for name, value in part.items()})

@@ -1,0 +1,160 @@
+"""The trainer of `mams train`: it also fixes the batches, validates, saves and resumes."""
+
+import logging
+import math
+import signal
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from mams_patches import ranks
+from mams_patches.data.manifest import Clip
+from mams_patches.errors import TrainingError, UserError
+from mams_patches.files import atomic_path
+from mams_patches.models.captioning import calibrate, mams_of, predict
+from mams_patches.models.weights import load_exactly, save_weights
+from mams_patches.runs import checkpoints
+from mams_patches.runs.folder import Run
+from mams_patches.runs.settings import TrainSettings
+from mams_patches.scoring import score
+from mams_patches.training.engines.native import autocast
+from mams_patches.training.sampling import (
+    derived_seed,
+    epoch_loader,
+    random_state,
+    random_state_kept,
+    set_random_state,
+)
+from mams_patches.training.trainer import Epochs, Trainer, run_trainer
+
+log = logging.getLogger(__name__)
+
+
+def updates_per_epoch(settings: TrainSettings, clips: Sequence[Clip]) -> int:
+    """A sample is one caption of one clip. Those that do not fill a last batch sit out the epoch."""
+    samples = sum(len(clip.captions) for clip in clips)
+    if samples < settings.batch_size:
+        raise UserError(f"the training split has only {samples} captions; lower batch_size from {settings.batch_size}")
+    return samples // settings.batch_size
+
+
+class RunTrainer(Trainer):
+    """`epochs`, `accumulation`, `per_epoch` and `total_updates` are what a backbone must tell upstream."""
+
+    keeps_run = True
+    settings: TrainSettings
+
+    def __init__(self, run: Run, settings: TrainSettings, train: Sequence[Clip], val: Sequence[Clip]) -> None:
+        self.per_epoch = updates_per_epoch(settings, train)
+        total = settings.steps or settings.epochs * self.per_epoch
+        super().__init__(settings, run.logs, settings.accumulation, math.ceil(total / self.per_epoch))
+        self.run, self.train_clips, self.val_clips, self.total_updates = run, train, val, total
+        self._last = next(reversed(checkpoints.list_checkpoints(run)), None)
+        self.update = self._last.step if self._last else 0
+        self._signal = 0
+        self._started = False
+
+    @contextmanager
+    def in_charge(self) -> Iterator[None]:
+        with ExitStack() as self._cleanup:
+            self._cleanup.callback(run_trainer.reset, run_trainer.set(self))
+            yield
+        if self.update != self.total_updates:
+            raise TrainingError(f"the training loop ended after {self.update} of {self.total_updates} steps")
+
+    def watch(self, loader: Any) -> Epochs:
+        self.loader = loader
+        return Epochs(self, loader, self.per_epoch * self.accumulation)
+
+    def _numbered_batches(self) -> Iterator[tuple[int, Any]]:
+        before = self.epoch * self.per_epoch
+        updates = range(self.update - before, min(self.per_epoch, self.total_updates - before))
+        if not updates:
+            return iter(())
+        if not self._started:
+            self._start()
+        loader = epoch_loader(self.loader, self.settings, self.run.seed, self.epoch, updates)
+        return enumerate(loader, updates.start * self.accumulation)
+
+    def _start(self) -> None:
+        """Restore as late as this, so that upstream's passes over the finished epochs cannot undo any of it."""
+        self._started = True
+        self._cleanup.callback(self.monitor.close)
+        if self._last is not None:
+            self._restore(self._last)
+        else:
+            torch.manual_seed(derived_seed(self.run.seed, ranks.rank()))  # Each rank gets its own dropout.
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                self._cleanup.callback(signal.signal, number, signal.signal(number, self._note_signal))
+
+    def _note_signal(self, number: int, frame: Any) -> None:
+        self._signal = number
+
+    def _stop_request(self) -> int:
+        return self._signal
+
+    def _after_update(self, stop_signal: int) -> None:
+        final = self.update == self.total_updates
+        ends_epoch = final or self.update % self.per_epoch == 0
+        every = self.settings.save_every
+        if ends_epoch or stop_signal or (every and self.update % every == 0):
+            self._save(validate=ends_epoch and self.settings.checkpoint == "best", final=final)
+        if stop_signal and not final:
+            if ranks.rank() == 0:
+                log.warning("stopped and saved at step %d; go on with --resume", self.update)
+            raise SystemExit(128 + stop_signal)
+
+    def _save(self, validate: bool, final: bool) -> None:
+        model, mams = self.captioner.model, mams_of(self.captioner.model)
+        if not all(parameter.isfinite().all() for parameter in model.parameters()):
+            raise TrainingError(f"the weights are not finite after step {self.update}; try a lower learning_rate")
+        with random_state_kept(), autocast(self.settings.precision):
+            calibrate(self.captioner, self.train_clips, self.settings.calibration_clips)
+            val_score = self._validate() if validate else None
+        with checkpoints.new_checkpoint(self.run, self.update, val_score, final) as folder:
+            if ranks.rank() == 0:
+                save_weights(model.state_dict(), folder / checkpoints.WEIGHTS)
+            if final:
+                return  # A finished run is never resumed, and the optimiser is twice the size of the weights.
+            state = {
+                "engine": self.engine.state_dict(),
+                "schedules": [schedule.state_dict() for schedule in self.schedules],
+                "random": random_state(),
+                "noise": None if mams is None else mams.noise.get_state(),
+            }
+            with atomic_path(checkpoints.rank_file(folder)) as partial, partial.open("wb") as file:
+                _write_state(state, file)
+
+    def _validate(self) -> float | None:
+        captions = {row["id"]: row["caption"] for row in predict(self.captioner, self.val_clips)}
+        references = {clip.id: clip.captions for clip in self.val_clips}
+        metric = self.settings.best_metric
+        value = score(captions, references, [metric], tokenizer="python").values[metric]
+        if value is not None:
+            self.monitor.show_value(f"val/{metric}", value, self.update)
+        return value
+
+    def _restore(self, checkpoint: checkpoints.Checkpoint) -> None:
+        load_exactly(self.captioner.model, checkpoint.weights)
+        with torch.serialization.safe_globals(self.engine.stored_types()):
+            state = torch.load(checkpoints.rank_file(checkpoint.folder), map_location="cpu", weights_only=True)
+        self.engine.load_state_dict(state["engine"])
+        for schedule, saved in zip(self.schedules, state["schedules"], strict=True):
+            schedule.load_state_dict(saved)
+        set_random_state(state["random"])
+        if (mams := mams_of(self.captioner.model)) is not None:
+            mams.noise.set_state(state["noise"])
+
+
+def _write_state(state: dict[str, Any], file: Any) -> None:
+    try:
+        torch.save(state, file)
+    except RuntimeError as error:
+        # torch reports a failed write as a mismatch of positions, with the real cause behind it.
+        if isinstance(error.__context__, OSError):
+            raise error.__context__ from None
+        raise

@@ -1,0 +1,119 @@
+"""The engine and the progress display around an upstream loop that a user started directly."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from mams_patches import ranks
+from mams_patches.backbone import Captioner
+from mams_patches.errors import TrainingError
+from mams_patches.models.captioning import mams_of
+from mams_patches.runs.settings import EngineSettings
+from mams_patches.training.engines import Engine, check_engine, make_engine
+from mams_patches.training.monitor import Monitor
+from mams_patches.training.proxies import ModelProxy, OptimizerProxy
+
+_FP16_PATIENCE = 20  # steps in a row that the loss scaler may skip because the loss itself is not finite
+
+run_trainer: ContextVar["Trainer | None"] = ContextVar("run_trainer", default=None)
+"""Set while `mams train` runs a script. The script's hooks then use it, and do not make a `Trainer` of their own."""
+
+
+class Epochs:
+    """Stands in for a training loader. Each pass over it is the next epoch."""
+
+    def __init__(self, trainer: "Trainer", loader: Any, length: int) -> None:
+        self._trainer, self._loader, self._length = trainer, loader, length
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._trainer.next_epoch()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+
+class Trainer:
+    """A backbone passes its loader through `watch`, and its model and optimiser through `engage`."""
+
+    keeps_run = False
+    """Whether this trainer saves and validates, so that upstream should not."""
+    engine: Engine
+    monitor: Monitor
+
+    def __init__(self, settings: EngineSettings, logs: Path, accumulation: int, epochs: int) -> None:
+        check_engine(settings)
+        self.settings, self.logs, self.accumulation, self.epochs = settings, logs, accumulation, epochs
+        self.total_updates = 0
+        self.update = 0
+        """How many updates the weights have had."""
+        self.epoch = 0
+        self.micro_batch = 0
+        """The place in its epoch of the batch that the loop holds. A resumed epoch does not start at 0."""
+        self._stepped = False
+        self._bad_steps = 0
+
+    def watch(self, loader: Any) -> Epochs:
+        self.loader = loader
+        self.total_updates = len(loader) // self.accumulation * self.epochs
+        return Epochs(self, loader, len(loader))
+
+    def engage(
+        self, captioner: Captioner, optimizer: torch.optim.Optimizer, clip: float, schedules: Sequence[Any] = ()
+    ) -> tuple[ModelProxy, OptimizerProxy]:
+        """`clip` is upstream's largest gradient norm, or 0. `schedules` have `state_dict`s that a resume needs."""
+        self.captioner, self.schedules = captioner, schedules
+        self.engine = make_engine(self.settings, captioner.model, optimizer, clip)
+        mams = mams_of(captioner.model)
+        self.monitor = Monitor(self.logs, self.total_updates, self.update, mams.config.module_names if mams else ())
+        if mams is not None:
+            mams.register_forward_hook(self._count_routing)
+        return ModelProxy(self.engine, self.monitor.count_loss), OptimizerProxy(self.engine, self._note_step)
+
+    def next_epoch(self) -> Iterator[Any]:
+        for self.micro_batch, batch in self._numbered_batches():  # noqa: B020
+            self.engine.closes_update = (self.micro_batch + 1) % self.accumulation == 0
+            yield batch
+            # The loop is back for more, so it has stepped its optimiser and its schedule.
+            self.end_update()
+        self.monitor.end_epoch(self.epoch)
+        self.epoch += 1
+        if self.epoch >= self.epochs:
+            self.monitor.close()
+
+    def end_update(self) -> None:
+        """Account for the last step, if any. A loop that leaves its loader early must call this itself."""
+        if not self._stepped:
+            return
+        self._stepped = False
+        self.update += 1
+        tallies, requests = zip(*ranks.gather((self.monitor.take_pending(), self._stop_request())), strict=True)
+        loss = self.monitor.show_update(self.update, tallies)
+        self._bad_steps = 0 if math.isfinite(loss) else self._bad_steps + 1
+        if self._bad_steps > (_FP16_PATIENCE if self.settings.precision == "fp16" else 0):
+            raise TrainingError(f"the loss became {loss} at step {self.update}; try a lower learning_rate")
+        self._after_update(max(requests))
+
+    def _numbered_batches(self) -> Iterator[tuple[int, Any]]:
+        return enumerate(self.loader)
+
+    def _stop_request(self) -> int:
+        """The signal that asked this rank to stop, or 0."""
+        return 0
+
+    def _after_update(self, stop_signal: int) -> None:
+        """Called on every rank, with a signal that any of them got."""
+
+    def _note_step(self) -> None:
+        self._stepped = True
+
+    def _count_routing(self, mams: nn.Module, inputs: Any, losses: Any) -> None:
+        if mams.training:
+            self.monitor.count_routing(losses)
