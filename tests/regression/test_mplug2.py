@@ -12,10 +12,10 @@ import torch
 
 from mams_patches.data.manifest import Clip, write_manifest
 from mams_patches.mplug2.clip import convert_archive
+from mams_patches.series.patching import apply_series
 from mams_patches.training.trainer import Trainer
 from mams_tools.runs.planning import Request
 from mams_tools.runs.training import train
-from mams_tools.series.patching import apply_series
 from mplug2.inputs import make_inputs
 from regression.comparing import assert_identical, assert_meaningful, largest_gap, record
 from support.backbones import micro, pristine_copy

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from mams_patches.data.manifest import read_manifest
-from mams_tools.series.patching import apply_series
+from mams_patches.series.patching import apply_series
 from regression.comparing import assert_identical, assert_meaningful, largest_gap, record
 from support.backbones import pristine_copy
 from swinbert import layout

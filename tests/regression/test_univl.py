@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from mams_patches.data.manifest import read_manifest
+from mams_patches.series.patching import apply_series
 from mams_patches.univl import assets, export
 from mams_patches.univl.settings import UniVLSettings, recipe
-from mams_tools.series.patching import apply_series
 from regression.comparing import assert_identical, assert_meaningful, largest_gap, record
 from support.backbones import micro, pristine_copy
 

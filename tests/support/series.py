@@ -8,8 +8,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from mams_tools.series import catalog
-from mams_tools.series.regenerating import regenerate_series
+from mams_patches.series import catalog
+from mams_patches.series.regenerating import regenerate_series
 
 URL = "https://upstream.invalid/Toy"
 FILES = {
@@ -95,7 +95,7 @@ class Toy:
 
     def start(self, code, *arguments):
         """Run Python in another process that also knows this backbone."""
-        setup = "import pathlib\nfrom mams_tools.series import catalog\n"
+        setup = "import pathlib\nfrom mams_patches.series import catalog\n"
         setup += f"catalog.BACKBONES = pathlib.Path({str(self.backbones)!r})\n"
         command = [sys.executable, "-c", setup + code, *map(os.fspath, arguments)]
         return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)

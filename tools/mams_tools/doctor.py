@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from importlib import metadata
 
 from mams_patches.errors import UserError
-from mams_tools.series.checkouts import find_checkout, upstream, upstream_names
-from mams_tools.series.patching import patch_status
+from mams_patches.series.checkouts import find_checkout, upstream, upstream_names
+from mams_patches.series.patching import patch_status
 
 _REINSTALL = "pip install ."
 _GET_JAVA = "sudo apt-get install default-jre-headless  (macOS: brew install openjdk)"

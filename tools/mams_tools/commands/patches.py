@@ -6,11 +6,11 @@ from typing import Annotated
 
 import typer
 
+from mams_patches.series import patching
+from mams_patches.series.checkouts import find_checkout, upstream_names
+from mams_patches.series.fetching import fetch_checkout
+from mams_patches.series.regenerating import regenerate_series
 from mams_tools.output import JsonFlag, emit
-from mams_tools.series import patching
-from mams_tools.series.checkouts import find_checkout, upstream_names
-from mams_tools.series.fetching import fetch_checkout
-from mams_tools.series.regenerating import regenerate_series
 
 Name = Annotated[str, typer.Argument(metavar="NAME", help=f"One of {', '.join(upstream_names())}.")]
 Checkout = Annotated[

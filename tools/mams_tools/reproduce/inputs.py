@@ -9,12 +9,12 @@ from mams_patches.backbone import describe_backbone
 from mams_patches.data.fields import some_of
 from mams_patches.data.manifest import Clip, read_manifest
 from mams_patches.errors import UserError
+from mams_patches.series.checkouts import is_populated, upstream
 from mams_tools.reproduce import generated
 from mams_tools.reproduce.catalog import catalog
 from mams_tools.reproduce.fingerprints import fingerprint, fingerprint_files
 from mams_tools.reproduce.options import Options
 from mams_tools.runs.data import digest
-from mams_tools.series.checkouts import is_populated, upstream
 
 
 @dataclass(frozen=True)

@@ -14,13 +14,13 @@ from mams_patches.errors import UserError
 from mams_patches.hooks import is_installed
 from mams_patches.runs.folder import is_run, open_run
 from mams_patches.runs.settings import TrainSettings
+from mams_patches.series.checkouts import find_checkout
+from mams_patches.series.survey import survey
 from mams_patches.training.engines import check_engine
 from mams_tools.reproduce.catalog import catalog
 from mams_tools.reproduce.jobs import Job, harmless_settings
 from mams_tools.runs.data import readable, split_of
 from mams_tools.runs.launch import check_rank_count
-from mams_tools.series.checkouts import find_checkout
-from mams_tools.series.survey import survey
 
 _TINY_GIGABYTES = 0.02
 

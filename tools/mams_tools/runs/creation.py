@@ -14,8 +14,8 @@ from mams_patches.data.manifest import Clip
 from mams_patches.errors import UserError
 from mams_patches.runs.checkpoints import chosen_checkpoint
 from mams_patches.runs.folder import Run
+from mams_patches.series.checkouts import upstream, upstream_names
 from mams_tools.runs.planning import Plan, Request
-from mams_tools.series.checkouts import upstream, upstream_names
 
 _PACKAGES = ("mams", "torch", "transformers", "numpy", "av", "safetensors", "deepspeed", "fairscale")
 

@@ -13,13 +13,13 @@ from mams_patches.errors import UserError
 from mams_patches.runs import checkpoints
 from mams_patches.runs.folder import Run, is_run, open_run
 from mams_patches.runs.settings import TrainSettings
+from mams_patches.series.checkouts import patched_checkout, upstream_names
 from mams_patches.training.engines import check_engine
 from mams_patches.training.run_trainer import RunTrainer, updates_per_epoch
 from mams_tools.runs import data
 from mams_tools.runs.creation import create_run, require_unused
 from mams_tools.runs.launch import check_rank_count, run_on_ranks
 from mams_tools.runs.planning import Request, check_same_run, make_plan
-from mams_tools.series.checkouts import patched_checkout, upstream_names
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from typing import Annotated
 from pydantic import AfterValidator, BaseModel, ConfigDict, PositiveInt, ValidationError
 
 from mams_patches.errors import UserError
-from mams_tools.series.patchfile import Patch, is_plain_path
+from mams_patches.series.patchfile import Patch, is_plain_path
 
 RECORD = ".mams-patches.json"
 FORMAT = 1

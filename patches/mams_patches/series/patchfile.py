@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mams_patches.errors import UserError
-from mams_tools.series.catalog import series_folder
-from mams_tools.series.lines import Hunk, split_lines, with_lf
+from mams_patches.series.catalog import series_folder
+from mams_patches.series.lines import Hunk, split_lines, with_lf
 
 FORMAT = 1
 NO_NEWLINE = b"\n\\ No newline at end of file\n"

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Literal
 
 from mams_patches.errors import UserError
-from mams_tools.series.catalog import Upstream, upstream
-from mams_tools.series.git import head_commit, succeeds
-from mams_tools.series.lines import content_hash, remove_spans
-from mams_tools.series.patchfile import Patch, read_series
-from mams_tools.series.record import Entry, Record, read_record
+from mams_patches.series.catalog import Upstream, upstream
+from mams_patches.series.git import head_commit, succeeds
+from mams_patches.series.lines import content_hash, remove_spans
+from mams_patches.series.patchfile import Patch, read_series
+from mams_patches.series.record import Entry, Record, read_record
 
 FileState = Literal["unpatched", "patched", "outdated", "edited"]
 State = Literal["unpatched", "patched", "outdated", "partial", "edited", "wrong-commit", "no-series"]

@@ -4,11 +4,11 @@ import os
 from pathlib import Path
 
 from mams_patches.errors import UserError
-from mams_tools.series import catalog
-from mams_tools.series.catalog import Upstream, upstream, upstream_names
-from mams_tools.series.locking import working_in
-from mams_tools.series.mirror import list_items, patched_copy
-from mams_tools.series.survey import survey
+from mams_patches.series import catalog
+from mams_patches.series.catalog import Upstream, upstream, upstream_names
+from mams_patches.series.locking import working_in
+from mams_patches.series.mirror import list_items, patched_copy
+from mams_patches.series.survey import survey
 
 __all__ = ["Upstream", "find_checkout", "patched_checkout", "upstream", "upstream_names"]
 

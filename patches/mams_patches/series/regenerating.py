@@ -9,14 +9,14 @@ from pathlib import Path
 
 from mams_patches.errors import UserError
 from mams_patches.files import atomic_path
-from mams_tools.series.catalog import series_folder, upstream
-from mams_tools.series.git import GitError, git, succeeds
-from mams_tools.series.lines import Hunk, NotAddOnlyError, added_hunks, content_hash, split_lines
-from mams_tools.series.locking import working_in
-from mams_tools.series.patchfile import Patch, is_plain_path, read_series, render
-from mams_tools.series.record import Entry, read_record
-from mams_tools.series.survey import read_target
-from mams_tools.series.transaction import commit, require_writable
+from mams_patches.series.catalog import series_folder, upstream
+from mams_patches.series.git import GitError, git, succeeds
+from mams_patches.series.lines import Hunk, NotAddOnlyError, added_hunks, content_hash, split_lines
+from mams_patches.series.locking import working_in
+from mams_patches.series.patchfile import Patch, is_plain_path, read_series, render
+from mams_patches.series.record import Entry, read_record
+from mams_patches.series.survey import read_target
+from mams_patches.series.transaction import commit, require_writable
 
 
 @dataclass(frozen=True)

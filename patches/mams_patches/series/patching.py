@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mams_patches.errors import UserError
-from mams_tools.series.catalog import series_folder
-from mams_tools.series.lines import content_hash, insert_hunks
-from mams_tools.series.locking import working_in
-from mams_tools.series.record import Entry
-from mams_tools.series.survey import FileState, State, Survey, Target, survey
-from mams_tools.series.transaction import Change, commit, has_leftovers, require_writable
+from mams_patches.series.catalog import series_folder
+from mams_patches.series.lines import content_hash, insert_hunks
+from mams_patches.series.locking import working_in
+from mams_patches.series.record import Entry
+from mams_patches.series.survey import FileState, State, Survey, Target, survey
+from mams_patches.series.transaction import Change, commit, has_leftovers, require_writable
 
 
 @dataclass(frozen=True)

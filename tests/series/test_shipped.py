@@ -6,12 +6,12 @@ from pathlib import Path
 import pytest
 
 from mams_patches.errors import UserError
-from mams_tools.series import catalog
-from mams_tools.series.checkouts import find_checkout, upstream, upstream_names
-from mams_tools.series.git import succeeds
-from mams_tools.series.patchfile import read_series
-from mams_tools.series.patching import apply_series, revert_series
-from mams_tools.series.regenerating import regenerate_series
+from mams_patches.series import catalog
+from mams_patches.series.checkouts import find_checkout, upstream, upstream_names
+from mams_patches.series.git import succeeds
+from mams_patches.series.patchfile import read_series
+from mams_patches.series.patching import apply_series, revert_series
+from mams_patches.series.regenerating import regenerate_series
 from support.series import contents, git, snapshot
 
 PROJECT = Path(__file__).resolve().parents[2]

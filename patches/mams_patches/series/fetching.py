@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mams_patches.errors import UserError
-from mams_tools.series.catalog import Upstream, upstream
-from mams_tools.series.checkouts import download_folder, is_populated, search_path
-from mams_tools.series.git import GitError, git, head_commit
-from mams_tools.series.locking import working_in
+from mams_patches.series.catalog import Upstream, upstream
+from mams_patches.series.checkouts import download_folder, is_populated, search_path
+from mams_patches.series.git import GitError, git, head_commit
+from mams_patches.series.locking import working_in
 
 log = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from mams_patches.errors import UserError
-from mams_tools.series.record import RECORD, Entry, Record
+from mams_patches.series.record import RECORD, Entry, Record
 
 STAGED_SUFFIX = ".mams-staged"
 

@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from mams_patches.errors import UserError
-from mams_tools.series import mirror
-from mams_tools.series.checkouts import find_checkout, patched_checkout
-from mams_tools.series.fetching import fetch_checkout
-from mams_tools.series.patching import apply_series
+from mams_patches.series import mirror
+from mams_patches.series.checkouts import find_checkout, patched_checkout
+from mams_patches.series.fetching import fetch_checkout
+from mams_patches.series.patching import apply_series
 from support.series import FILES, NEXT_RELEASE, PATCHED, URL, Toy, contents, git, in_a_fork, snapshot, write
 
 

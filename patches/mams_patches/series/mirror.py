@@ -11,12 +11,12 @@ from pathlib import Path
 
 from mams_patches.errors import UserError
 from mams_patches.files import cache_dir
-from mams_tools.series.locking import working_in
-from mams_tools.series.patchfile import render
-from mams_tools.series.patching import apply_series, patch_status
-from mams_tools.series.record import RECORD
-from mams_tools.series.survey import Survey
-from mams_tools.series.transaction import STAGED_SUFFIX
+from mams_patches.series.locking import working_in
+from mams_patches.series.patchfile import render
+from mams_patches.series.patching import apply_series, patch_status
+from mams_patches.series.record import RECORD
+from mams_patches.series.survey import Survey
+from mams_patches.series.transaction import STAGED_SUFFIX
 
 log = logging.getLogger(__name__)
 
