@@ -3,78 +3,30 @@
 import importlib
 import pkgutil
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 import numpy as np
-from torch import Tensor, nn
 
 import mams_patches
-from mams_core import Adapter, Batch, Mams
 from mams_patches.data.frame_cache import FrameCache, check_videos
 from mams_patches.data.manifest import Clip
-from mams_patches.data.prefetch import prefetched
 from mams_patches.data.video import read_frames, write_video
 from mams_patches.errors import UserError
 from mams_patches.files import cache_dir
 from mams_patches.hooks import is_installed
+from mams_patches.models.captioner import Captioner
 from mams_patches.models.weights import load_exactly
 from mams_patches.runs.folder import Run
 from mams_patches.runs.settings import TrainSettings
 from mams_patches.scoring.corpus import Tokenizer
-
-if TYPE_CHECKING:
-    from mams_patches.training.run_trainer import RunTrainer
+from mams_patches.training.run_trainer import RunTrainer
 
 SettingsT = TypeVar("SettingsT", bound=TrainSettings)
 BENCH_CAPTION = "a man in a red shirt slices an onion on a wooden board"
-
-
-class Captioner(ABC):
-    """A built model, and the way from clips to its generator and from its output to text."""
-
-    model: nn.Module
-    """It has a submodule `mams` unless it is a baseline."""
-    adapter: Adapter
-    fast = True
-    """Off, `encode` and `adapter.generate` run nothing but upstream's own attention and decoder."""
-
-    @abstractmethod
-    def load(self, clips: Sequence[Clip], *, with_captions: bool = False) -> Iterable[Any]:
-        """Read `clips` in order, as upstream's loader gives them, in batches of `eval_batch_size` on the CPU.
-
-        It runs in a thread beside the model. `with_captions` gives training batches, for `loss`.
-        """
-
-    @abstractmethod
-    def encode(self, loaded: Any) -> Batch:
-        """Run the encoders on a batch from `load`. Eval mode, `no_grad` and autocast are the caller's job.
-
-        Apart from their first dimension, the `extras` of all batches have one shape, so that they can be regrouped.
-        """
-
-    @abstractmethod
-    def loss(self, loaded: Any) -> Tensor:
-        """What upstream's loop differentiates; upstream's own loss while the model has no `mams`. For benchmarks."""
-
-    @abstractmethod
-    def text(self, caption: Any) -> str:
-        """One result of `adapter.generate` as a sentence."""
-
-    @abstractmethod
-    def fix_length(self, steps: int) -> None:
-        """Make every search, fast or not, take exactly `steps` steps. For benchmarks: it may change the weights."""
-
-    def batches(self, clips: Sequence[Clip]) -> Iterator[Batch]:
-        return map(self.encode, prefetched(self.load(clips)))
-
-    def generators(self) -> list[nn.Module]:
-        """The small modules, if any, and then the large one."""
-        mams = getattr(self.model, "mams", None)
-        return mams.generators if isinstance(mams, Mams) else [self.adapter.large]
 
 
 class Backbone(ABC, Generic[SettingsT]):
@@ -102,7 +54,7 @@ class Backbone(ABC, Generic[SettingsT]):
         """Check `weights` and write all that is needed to build the model. Returns `settings` fitted to the clips."""
 
     @abstractmethod
-    def train(self, run: Run, clips: Sequence[Clip], checkout: Path | None, trainer: "RunTrainer") -> None:
+    def train(self, run: Run, clips: Sequence[Clip], checkout: Path | None, trainer: RunTrainer) -> None:
         """Train on `clips`, on this rank. `run.weights`, if any, is a file or folder, or else a hub name."""
 
     @abstractmethod

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import distributed
 
@@ -29,6 +30,10 @@ def local_rank() -> int:
 
 def device() -> torch.device:
     return torch.device("cuda", local_rank()) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def derived_seed(*numbers: int) -> int:
+    return int(np.random.SeedSequence([len(numbers), *(number % 2**32 for number in numbers)]).generate_state(1)[0])
 
 
 def gather(value: T) -> list[T]:

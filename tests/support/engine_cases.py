@@ -8,7 +8,7 @@ import torch
 from mams_patches import ranks
 from mams_patches.backbone import load_backbone
 from mams_patches.hooks import Hooks
-from mams_patches.models.captioning import calibrate
+from mams_patches.models.calibration import calibrate
 from mams_patches.training.run_trainer import RunTrainer
 
 SMALL, LARGE = 0, 1

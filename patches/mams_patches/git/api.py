@@ -17,7 +17,7 @@ from mams_patches.errors import UserError
 from mams_patches.files import read_record, write_json
 from mams_patches.git.adapter import GitAdapter, encode_video
 from mams_patches.hooks import Hooks
-from mams_patches.models.captioning import attach_mams, mams_of
+from mams_patches.models.captioner import attach_mams, mams_of
 from mams_patches.models.weights import account_for, read_weights, save_weights
 
 FORMAT = 1

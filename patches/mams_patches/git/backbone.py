@@ -10,13 +10,13 @@ import torch
 from transformers import get_cosine_schedule_with_warmup
 
 from mams_patches import ranks
-from mams_patches.backbone import Backbone, Captioner
+from mams_patches.backbone import Backbone
 from mams_patches.data.manifest import Clip
 from mams_patches.git import building
 from mams_patches.git.captioner import GitCaptioner
 from mams_patches.git.settings import PRETRAINED, GitSettings, recipe
 from mams_patches.hooks import Hooks
-from mams_patches.models.captioning import attach_mams, mams_of
+from mams_patches.models.captioner import Captioner, attach_mams, mams_of
 from mams_patches.models.weights import account_for, restore_mams
 from mams_patches.runs.folder import Run
 from mams_patches.training.run_trainer import RunTrainer

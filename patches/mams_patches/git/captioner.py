@@ -11,11 +11,10 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from mams_core import Batch
-from mams_patches.backbone import Captioner
 from mams_patches.data.manifest import Clip
 from mams_patches.git.adapter import IGNORED, GitAdapter, encode_video
 from mams_patches.git.settings import GitSettings
-from mams_patches.models.captioning import mams_of
+from mams_patches.models.captioner import Captioner, mams_of
 
 Loaded = dict[str, Tensor]
 _BYTES_KEPT_IN_MEMORY = 2**29

@@ -1,6 +1,5 @@
 """Captioning clips with any backbone, shared between the ranks."""
 
-import random
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
@@ -8,42 +7,12 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from mams_core import Adapter, Batch, Mams, MamsConfig, without_dropout
+from mams_core import Batch, without_dropout
 from mams_patches import ranks
-from mams_patches.backbone import Captioner
 from mams_patches.data.manifest import Clip
-from mams_patches.training.sampling import derived_seed
+from mams_patches.models.captioner import Captioner
 
 Prediction = dict[str, Any]
-_NOISE_STREAM = 1
-
-
-def mams_of(model: torch.nn.Module) -> Mams | None:
-    found = getattr(model, "mams", None)
-    return found if isinstance(found, Mams) else None
-
-
-def attach_mams(model: torch.nn.Module, adapter: Adapter, config: MamsConfig | None, seed: int) -> Mams | None:
-    """Give `model` its `mams` submodule, with noise of this rank's own. Nothing happens without a `config`."""
-    if config is not None:
-        model.mams = Mams(adapter, config, seed=derived_seed(seed, ranks.rank(), _NOISE_STREAM))
-    return mams_of(model)
-
-
-def calibration_sample(count: int, limit: int) -> list[int]:
-    """The same at most `limit` of `count` training clips, every time."""
-    return sorted(random.Random(0).sample(range(count), min(count, limit)))
-
-
-def calibrate(captioner: Captioner, training_clips: Sequence[Clip], limit: int) -> None:
-    """Set the inference thresholds, to the same values on every rank."""
-    if (mams := mams_of(captioner.model)) is None:
-        return
-    if ranks.rank() == 0:
-        sample = [training_clips[index] for index in calibration_sample(len(training_clips), limit)]
-        with without_dropout(captioner.model):
-            mams.calibrate(captioner.batches(sample))
-    mams.calibration.values = ranks.gather(mams.calibration.values)[0]
 
 
 @torch.no_grad()
@@ -87,7 +56,7 @@ def _full_batches(
 
 
 def _dispatch(captioner: Captioner, batch: Batch) -> tuple[list[Prediction], list[tuple[int, torch.Tensor, Batch]]]:
-    if (mams := mams_of(captioner.model)) is not None:
+    if (mams := captioner.mams) is not None:
         routes, parts = mams.dispatch(batch)
         return [asdict(route) for route in routes], parts
     read = batch.valid.repeat_interleave(captioner.adapter.frames_per_slot, dim=1)

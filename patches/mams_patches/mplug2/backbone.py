@@ -9,13 +9,13 @@ from types import MappingProxyType
 from typing import Any
 
 from mams_patches import ranks
-from mams_patches.backbone import Backbone, Captioner
+from mams_patches.backbone import Backbone
 from mams_patches.data.manifest import Clip
 from mams_patches.errors import UserError
 from mams_patches.hooks import Hooks
 from mams_patches.injection.flags import flags_for
 from mams_patches.injection.script import loaded_script, script_hooks
-from mams_patches.models.captioning import attach_mams
+from mams_patches.models.captioner import Captioner, attach_mams
 from mams_patches.models.vocabulary import write_vocabulary
 from mams_patches.mplug2 import bert, clip, compat, configuration, data
 from mams_patches.mplug2.building import Start, build_model

@@ -11,12 +11,11 @@ import torch
 from torch import Tensor
 
 from mams_core import Batch
-from mams_patches.backbone import Captioner
 from mams_patches.data.manifest import Clip
 from mams_patches.errors import UserError
 from mams_patches.hooks import Hooks
 from mams_patches.models.cached_search import beam_search
-from mams_patches.models.captioning import mams_of
+from mams_patches.models.captioner import Captioner, mams_of
 from mams_patches.mplug2 import data
 from mams_patches.mplug2.adapter import MEMORY, Generator, MPlug2Adapter
 from mams_patches.mplug2.fast import CachedDecoder

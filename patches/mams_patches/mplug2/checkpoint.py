@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mams_patches.errors import UserError
 from mams_patches.hooks import Hooks
-from mams_patches.models.captioning import mams_of
+from mams_patches.models.captioner import mams_of
 from mams_patches.models.weights import MAMS_PREFIX, account_for, read_weights, restore_mams
 from mams_patches.mplug2.building import unused_tensors
 from mams_patches.mplug2.clip import is_archive

@@ -16,7 +16,7 @@ from mams_patches.data.video import Video
 from mams_patches.errors import UserError
 from mams_patches.files import write_json_lines
 from mams_patches.hooks import Hooks
-from mams_patches.models.captioning import calibration_sample
+from mams_patches.models.calibration import calibration_sample
 from mams_patches.runs.settings import CALIBRATION_CLIPS
 
 ANNOTATIONS = "train.jsonl"

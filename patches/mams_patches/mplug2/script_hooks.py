@@ -17,7 +17,7 @@ from mams_patches.errors import UserError
 from mams_patches.hooks import Hooks
 from mams_patches.injection import flags
 from mams_patches.injection.script import run_main
-from mams_patches.models.captioning import attach_mams, mams_of
+from mams_patches.models.captioner import attach_mams, mams_of
 from mams_patches.mplug2 import clip, compat, data, script_flags
 from mams_patches.mplug2.building import Start, build_model
 from mams_patches.mplug2.captioner import MPlug2Captioner

@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from mams_patches import ranks
-from mams_patches.backbone import Backbone, Captioner
+from mams_patches.backbone import Backbone
 from mams_patches.data.manifest import Clip
 from mams_patches.errors import UserError
 from mams_patches.files import write_json
 from mams_patches.injection.flags import flags_for
 from mams_patches.injection.script import loaded_script
+from mams_patches.models.captioner import Captioner
 from mams_patches.models.vocabulary import write_vocabulary
 from mams_patches.models.weights import read_weights
 from mams_patches.runs.folder import Run

@@ -14,11 +14,10 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from mams_core import Batch
-from mams_patches.backbone import Captioner
 from mams_patches.data.manifest import Clip
 from mams_patches.hooks import Hooks
 from mams_patches.models.cached_search import beam_search
-from mams_patches.models.captioning import mams_of
+from mams_patches.models.captioner import Captioner, mams_of
 from mams_patches.swinbert import compat, export
 from mams_patches.swinbert.adapter import Caption, SwinBertAdapter, generator_inputs
 from mams_patches.swinbert.fast import CachedDecoder, use_fused_attention

@@ -9,7 +9,7 @@ from mams_patches.errors import UserError
 from mams_patches.hooks import Hooks
 from mams_patches.injection import flags
 from mams_patches.injection.script import run_main
-from mams_patches.models.captioning import attach_mams
+from mams_patches.models.captioner import attach_mams
 from mams_patches.swinbert import encoders, options, videos
 from mams_patches.swinbert.captioner import SwinBertCaptioner
 from mams_patches.swinbert.checkpoint import CheckpointWatch

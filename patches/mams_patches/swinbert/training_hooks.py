@@ -20,7 +20,8 @@ from mams_core import without_dropout
 from mams_patches.backbone import load_backbone
 from mams_patches.errors import UserError
 from mams_patches.injection import flags
-from mams_patches.models.captioning import calibration_sample, mams_of
+from mams_patches.models.calibration import calibration_sample
+from mams_patches.models.captioner import mams_of
 from mams_patches.runs.settings import CALIBRATION_CLIPS
 from mams_patches.swinbert import options, videos
 from mams_patches.swinbert.compat import Overridden

@@ -14,20 +14,17 @@ from mams_patches import ranks
 from mams_patches.data.manifest import Clip
 from mams_patches.errors import TrainingError, UserError
 from mams_patches.files import atomic_path
-from mams_patches.models.captioning import calibrate, mams_of, predict
+from mams_patches.models.calibration import calibrate
+from mams_patches.models.captioner import mams_of
+from mams_patches.models.captioning import predict
 from mams_patches.models.weights import load_exactly, save_weights
+from mams_patches.ranks import derived_seed
 from mams_patches.runs import checkpoints
 from mams_patches.runs.folder import Run
 from mams_patches.runs.settings import TrainSettings
 from mams_patches.scoring import score
 from mams_patches.training.engines.native import autocast
-from mams_patches.training.sampling import (
-    derived_seed,
-    epoch_loader,
-    random_state,
-    random_state_kept,
-    set_random_state,
-)
+from mams_patches.training.sampling import epoch_loader, random_state, random_state_kept, set_random_state
 from mams_patches.training.trainer import Epochs, Trainer, run_trainer
 
 log = logging.getLogger(__name__)

@@ -13,11 +13,8 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from mams_patches import ranks
+from mams_patches.ranks import derived_seed
 from mams_patches.runs.settings import TrainSettings
-
-
-def derived_seed(*numbers: int) -> int:
-    return int(np.random.SeedSequence([len(numbers), *(number % 2**32 for number in numbers)]).generate_state(1)[0])
 
 
 def random_state() -> dict[str, Any]:

@@ -10,9 +10,8 @@ import torch
 from torch import nn
 
 from mams_patches import ranks
-from mams_patches.backbone import Captioner
 from mams_patches.errors import TrainingError
-from mams_patches.models.captioning import mams_of
+from mams_patches.models.captioner import Captioner, mams_of
 from mams_patches.runs.settings import EngineSettings
 from mams_patches.training.engines import Engine, check_engine, make_engine
 from mams_patches.training.monitor import Monitor

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from mams_patches import ranks
-from mams_patches.backbone import BENCH_CAPTION, Backbone, Captioner
+from mams_patches.backbone import BENCH_CAPTION, Backbone
 from mams_patches.data.frame_cache import check_videos
 from mams_patches.data.manifest import Clip, load_features
 from mams_patches.data.video import read_frames
@@ -18,6 +18,7 @@ from mams_patches.errors import UserError
 from mams_patches.files import atomic_path
 from mams_patches.injection.flags import flags_for
 from mams_patches.injection.script import loaded_script
+from mams_patches.models.captioner import Captioner
 from mams_patches.models.vocabulary import bert_words
 from mams_patches.models.weights import account_for, read_weights
 from mams_patches.runs.folder import Run

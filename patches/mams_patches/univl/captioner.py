@@ -10,11 +10,10 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from mams_core import Batch
-from mams_patches.backbone import Captioner
 from mams_patches.data.manifest import Clip
 from mams_patches.hooks import Hooks
 from mams_patches.models.cached_search import Rules, beam_search
-from mams_patches.models.captioning import mams_of
+from mams_patches.models.captioner import Captioner, mams_of
 from mams_patches.univl import export
 from mams_patches.univl.adapter import Generator, UniVLAdapter, as_batch
 from mams_patches.univl.fast import CachedDecoder, use_fused_attention

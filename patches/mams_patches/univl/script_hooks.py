@@ -14,7 +14,8 @@ from mams_patches.errors import UserError
 from mams_patches.hooks import Hooks
 from mams_patches.injection import flags
 from mams_patches.injection.script import run_main
-from mams_patches.models.captioning import attach_mams, calibration_sample, mams_of
+from mams_patches.models.calibration import calibration_sample
+from mams_patches.models.captioner import attach_mams, mams_of
 from mams_patches.models.weights import account_for, restore_mams
 from mams_patches.runs.settings import CALIBRATION_CLIPS
 from mams_patches.training.engines.native import autocast

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from mams_core import Mams, without_dropout
-from mams_patches.backbone import Captioner
 from mams_patches.hooks import Hooks
+from mams_patches.models.captioner import Captioner
 from mams_tools.bench.meters import TensorMemory, flop_counter, spread, timed
 
 log = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ import numpy as np
 
 from mams_patches import ranks
 from mams_patches.backbone import load_backbone
-from mams_patches.models.captioning import mams_of
+from mams_patches.models.captioner import mams_of
 from mams_patches.training.engines import check_engine
 from mams_tools.bench import inference, training
 from mams_tools.bench.meters import hardware

@@ -9,9 +9,11 @@ import torch
 
 from mams_core import without_dropout
 from mams_patches import ranks
-from mams_patches.backbone import Captioner, load_backbone
+from mams_patches.backbone import load_backbone
 from mams_patches.data.manifest import Clip
-from mams_patches.models.captioning import calibration_sample, mams_of, predict
+from mams_patches.models.calibration import calibration_sample
+from mams_patches.models.captioner import Captioner, mams_of
+from mams_patches.models.captioning import predict
 from mams_patches.models.weights import load_exactly
 from mams_patches.runs.checkpoints import chosen_checkpoint
 from mams_patches.runs.folder import Run

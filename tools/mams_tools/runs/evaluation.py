@@ -11,7 +11,8 @@ from mams_patches.data.manifest import Clip, read_manifest
 from mams_patches.data.video import find_videos
 from mams_patches.errors import UserError
 from mams_patches.files import read_record, write_json, write_json_lines
-from mams_patches.models.captioning import Prediction, mams_of, predict
+from mams_patches.models.captioner import mams_of
+from mams_patches.models.captioning import Prediction, predict
 from mams_patches.models.weights import load_exactly
 from mams_patches.runs.checkpoints import Checkpoint, chosen_checkpoint
 from mams_patches.runs.folder import Run

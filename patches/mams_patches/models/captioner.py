@@ -1,0 +1,74 @@
+"""A built model as the commands see it, and MAMS's place in it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from mams_core import Adapter, Batch, Mams, MamsConfig
+from mams_patches import ranks
+from mams_patches.data.manifest import Clip
+from mams_patches.data.prefetch import prefetched
+from mams_patches.ranks import derived_seed
+
+_NOISE_STREAM = 1
+
+
+class Captioner(ABC):
+    """A built model, and the way from clips to its generator and from its output to text."""
+
+    model: nn.Module
+    """It has a submodule `mams` unless it is a baseline."""
+    adapter: Adapter
+    fast = True
+    """Off, `encode` and `adapter.generate` run nothing but upstream's own attention and decoder."""
+
+    @abstractmethod
+    def load(self, clips: Sequence[Clip], *, with_captions: bool = False) -> Iterable[Any]:
+        """Read `clips` in order, as upstream's loader gives them, in batches of `eval_batch_size` on the CPU.
+
+        It runs in a thread beside the model. `with_captions` gives training batches, for `loss`.
+        """
+
+    @abstractmethod
+    def encode(self, loaded: Any) -> Batch:
+        """Run the encoders on a batch from `load`. Eval mode, `no_grad` and autocast are the caller's job.
+
+        Apart from their first dimension, the `extras` of all batches have one shape, so that they can be regrouped.
+        """
+
+    @abstractmethod
+    def loss(self, loaded: Any) -> Tensor:
+        """What upstream's loop differentiates; upstream's own loss while the model has no `mams`. For benchmarks."""
+
+    @abstractmethod
+    def text(self, caption: Any) -> str:
+        """One result of `adapter.generate` as a sentence."""
+
+    @abstractmethod
+    def fix_length(self, steps: int) -> None:
+        """Make every search, fast or not, take exactly `steps` steps. For benchmarks: it may change the weights."""
+
+    @property
+    def mams(self) -> Mams | None:
+        return mams_of(self.model)
+
+    def batches(self, clips: Sequence[Clip]) -> Iterator[Batch]:
+        return map(self.encode, prefetched(self.load(clips)))
+
+    def generators(self) -> list[nn.Module]:
+        """The small modules, if any, and then the large one."""
+        return self.mams.generators if self.mams else [self.adapter.large]
+
+
+def mams_of(model: nn.Module) -> Mams | None:
+    found = getattr(model, "mams", None)
+    return found if isinstance(found, Mams) else None
+
+
+def attach_mams(model: nn.Module, adapter: Adapter, config: MamsConfig | None, seed: int) -> Mams | None:
+    """Give `model` its `mams` submodule, with noise of this rank's own. Nothing happens without a `config`."""
+    if config is not None:
+        model.mams = Mams(adapter, config, seed=derived_seed(seed, ranks.rank(), _NOISE_STREAM))
+    return mams_of(model)

@@ -1,0 +1,1 @@
+"""transformers' SmolVLM, which is pretrained and captions without a run."""
