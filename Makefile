@@ -2,9 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install demo test lint
+.PHONY: install caption demo test lint
 
 install: $(VENV)/.dev
+
+# Through the environment and unexpanded, so that a file's name may hold spaces, quotes and dollar signs.
+unexport VIDEO
+caption: export MAMS_VIDEO := $(value VIDEO)
+caption: $(if $(value VIDEO),$(VENV)/.base)
+	@test -n "$$MAMS_VIDEO" || { echo "name a video or a folder: make caption VIDEO=clip.mp4" >&2; exit 2; }
+	@$(BIN)/mams caption -- "$$MAMS_VIDEO"
 
 demo: $(VENV)/.base
 	$(BIN)/mams demo
@@ -26,5 +33,5 @@ $(VENV)/.base: pyproject.toml setup.py | $(BIN)/python
 	touch $@
 
 $(VENV)/.dev: pyproject.toml setup.py | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[swinbert,univl,mplug2,deepspeed,fairscale,slurm,dev]'
+	$(BIN)/python -m pip install --quiet --editable '.[bench,swinbert,univl,mplug2,deepspeed,fairscale,slurm,dev]'
 	touch $@ $(VENV)/.base

@@ -2,6 +2,7 @@
 
 from mams_core.adapter import Adapter, Batch, CaptionLoss, Probe, copy_with_ties, without_dropout
 from mams_core.config import METHODS, ConfigError, MamsConfig
+from mams_core.glance import Glance
 from mams_core.mams import Generated, Losses, Mams
 from mams_core.routing import Route
 from mams_core.significance import attention_rows
@@ -13,6 +14,7 @@ __all__ = [
     "CaptionLoss",
     "ConfigError",
     "Generated",
+    "Glance",
     "Losses",
     "Mams",
     "MamsConfig",

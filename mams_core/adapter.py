@@ -74,7 +74,10 @@ class CaptionLoss:
 
 
 class Adapter(ABC):
-    """Runs a captioner's generator, or a copy of it, on whatever videos and slots MAMS hands over."""
+    """Runs a captioner's generator, or a copy of it, on whatever videos and slots MAMS hands over.
+
+    A model that only captions, under `mams-glance` with shared weights, needs no method but `generate`.
+    """
 
     large: nn.Module
     """The captioner's own generator: every part that a small module has a copy of."""
@@ -84,20 +87,20 @@ class Adapter(ABC):
     """D of `Batch.tokens`."""
     frames_per_slot: int = 1
 
-    @abstractmethod
     def copy_generator(self, layers: int | None) -> nn.Module:
         """A copy of `large` under the same parameter names, with at most `layers` layers a stack."""
+        raise NotImplementedError(f"{type(self).__name__} cannot copy its generator; set share_weights")
 
-    @abstractmethod
     def probe(self, batch: Batch) -> Probe:
         """The large module's first-layer attention to the video. It must not read the caption.
 
         MAMS switches dropout off in `large` around this call.
         """
+        raise NotImplementedError(f"{type(self).__name__} has no probe; use mams-glance")
 
-    @abstractmethod
     def loss(self, generator: nn.Module, batch: Batch) -> CaptionLoss:
         """The teacher-forced loss of at least one video."""
+        raise NotImplementedError(f"{type(self).__name__} has no loss, so it cannot be trained")
 
     @abstractmethod
     def generate(self, generator: nn.Module, batch: Batch, **options: Any) -> Sequence[Any]:

@@ -10,10 +10,11 @@ METHODS: Mapping[str, Mapping[str, Any]] = {
     "mams": {},
     "mams-adaptive": {"adaptive": True},
     "mams-learned": {"router": "learned", "inference_selection": "spread"},
+    "mams-glance": {"router": "glance", "share_weights": True},
 }
 
 # These can change after training, because no weight depends on them.
-INFERENCE_FIELDS = ("inference_share", "module")
+INFERENCE_FIELDS = ("inference_share", "module", "coverage")
 
 
 class ConfigError(ValueError):
@@ -32,7 +33,7 @@ class MamsConfig:
     inference_selection: Literal["top", "spread", "gumbel"] = "top"
     random_frames: bool = False
 
-    router: Literal["significance", "learned"] = "significance"
+    router: Literal["significance", "learned", "glance"] = "significance"
     epsilon: float | Literal["auto"] = "auto"
     small_share: float = 0.5
     history: int = 1024
@@ -40,6 +41,9 @@ class MamsConfig:
     router_margin: float = 0.05
     inference_share: float | None = None
     module: str = "auto"
+
+    glance_selection: Literal["cover", "spans", "even"] = "cover"
+    coverage: float = 0.9
 
     within_weight: float = 0.1
     cross_weight: float = 0.1
@@ -63,6 +67,7 @@ class MamsConfig:
         self._require("small_layers", lambda value: value is None or _is_count(value), "a whole number above 0")
         self._require("history", _is_count, "a whole number above 0")
         self._require("epsilon", lambda value: value == "auto" or _is_number(value), "a number or auto")
+        self._require("coverage", _is_number, "a number")
         self._require("small_share", _is_share, "a number from 0 to 1")
         self._require("inference_share", lambda value: value is None or _is_share(value), "a number from 0 to 1")
         choices = ("auto", *self.module_names)
@@ -73,6 +78,11 @@ class MamsConfig:
             raise ConfigError("router=learned trains every module on every video; it cannot be adaptive too")
         if self.router == "learned" and self.epsilon != "auto":
             raise ConfigError("epsilon does nothing under router=learned; use router_margin or inference_share")
+        if self.router == "glance" and (self.adaptive or self.epsilon != "auto"):
+            raise ConfigError("router=glance routes by coverage, so epsilon and adaptive do nothing under it")
+        glance_defaults = (MamsConfig.glance_selection, MamsConfig.coverage)
+        if self.router != "glance" and (self.glance_selection, self.coverage) != glance_defaults:
+            raise ConfigError("glance_selection and coverage need the method mams-glance")
         if not self.trains_by_share and self.small_share != MamsConfig.small_share:
             raise ConfigError("small_share needs router=significance and epsilon=auto; use inference_share")
         if self.module != "auto" and self.inference_share is not None:

@@ -1,7 +1,7 @@
 """The method as one module: score, select, route, run each generator on its own videos, and merge."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from mams_core.adapter import Adapter, Batch, CaptionLoss, without_dropout
 from mams_core.config import INFERENCE_FIELDS, ConfigError, MamsConfig
 from mams_core.diversity import cross_loss, total_loss, within_loss
+from mams_core.glance import SELECTORS, Glance, cover, coverage, likeness, threshold_for_budget
 from mams_core.learned_router import LearnedRouter, router_loss
 from mams_core.routing import (
     Margins,
@@ -50,17 +51,17 @@ class Generated:
 
 @dataclass(frozen=True)
 class _Survey:
-    scores: Tensor  # [B, T]: f
+    scores: Tensor  # [B, M, T]: f, the same for every module; or each slot's cover by that module's
     selections: list[Selection]
     kept_scores: Tensor  # [B, M]: f̃
-    fractions: Tensor  # [B, M]: kept/n
+    fractions: Tensor  # [B, M]: kept/n, or 0 under a glance
     margins: Tensor  # [B, M]: f̃ − kept/n, or the learned router's log-odds; −inf for an empty clip
 
 
 class Mams(nn.Module):
     """Holds what MAMS adds to a captioner. Make it a submodule of the model before the optimiser is built.
 
-    Calling it on a `Batch` gives the `Losses`. Give each rank its own `seed`.
+    Calling it on a `Batch`, or on a `Glance` under `mams-glance`, gives the `Losses`. Give each rank its own `seed`.
     """
 
     def __init__(self, adapter: Adapter, config: MamsConfig | None = None, *, seed: int = 0) -> None:
@@ -97,13 +98,13 @@ class Mams(nn.Module):
             small.load_state_dict({name: large[name] for name in small.state_dict()})
 
     def configure_inference(self, **settings: Any) -> None:
-        """Set `inference_share` or `module` on a trained model."""
+        """Set `inference_share`, `module` or `coverage` on a trained model."""
         config = self.config.updated(**settings)
         for name in sorted(settings.keys() - set(INFERENCE_FIELDS)):
-            raise ConfigError(f"{name} is fixed by training; only {' and '.join(INFERENCE_FIELDS)} can change")
+            raise ConfigError(f"{name} is fixed by training; only {', '.join(INFERENCE_FIELDS)} can change")
         self.config = config
 
-    def forward(self, batch: Batch) -> Losses:
+    def forward(self, batch: Batch | Glance) -> Losses:
         config = self.config
         anchor = self._anchor()
         survey = self._survey(batch)
@@ -133,7 +134,7 @@ class Mams(nn.Module):
         return Losses(total, caption, within, cross, router, chosen, trained, outputs)
 
     @torch.no_grad()
-    def dispatch(self, batch: Batch) -> tuple[list[Route], list[tuple[int, Tensor, Batch]]]:
+    def dispatch(self, batch: Batch | Glance) -> tuple[list[Route], list[tuple[int, Tensor, Batch]]]:
         """Route for inference: each video's route, and (index in `generators`, rows, videos) for each module in use."""
         with without_dropout(self):
             survey = self._survey(batch)
@@ -142,7 +143,7 @@ class Mams(nn.Module):
         return self._routes(batch, survey, chosen, thresholds), list(self._split(batch, survey, self._one_hot(chosen)))
 
     @torch.no_grad()
-    def generate(self, batch: Batch, **options: Any) -> list[Generated]:
+    def generate(self, batch: Batch | Glance, **options: Any) -> list[Generated]:
         """Caption each video with one module. `options` go to the adapter."""
         routes, parts = self.dispatch(batch)
         captions: dict[int, Any] = {}
@@ -152,18 +153,23 @@ class Mams(nn.Module):
         return [Generated(captions[row], route) for row, route in enumerate(routes)]
 
     @torch.no_grad()
-    def calibrate(self, batches: Iterable[Batch]) -> None:
+    def calibrate(self, batches: Iterable[Batch | Glance]) -> None:
         """Set the inference thresholds from training clips that were encoded in eval mode.
 
         Training's own thresholds do not serve, because noise and dropout shift f̃.
         """
-        noise = self.noise.get_state()
-        with without_dropout(self):
-            margins = [self._survey(batch).margins.cpu() for batch in batches]
-        self.noise.set_state(noise)
-        if not margins:
-            raise ConfigError("calibration needs at least one video")
-        self.calibration.values = torch.cat(margins)
+        self.calibration.values = self._margins(batches)
+
+    @torch.no_grad()
+    def fit_budget(self, batches: Iterable[Batch | Glance], frames: float) -> None:
+        """Set `coverage` as high as it can be while these videos read at most `frames` frames on average."""
+        sizes = [slots * self.adapter.frames_per_slot for slots in (*self.sizes, self.adapter.slots)]
+        if self.config.router != "glance":
+            raise ConfigError("a budget needs the method mams-glance; give a share of small videos instead")
+        if not frames >= sizes[0]:
+            raise ConfigError(f"the budget must be at least {sizes[0]}, the smallest module's frames, not {frames:g}")
+        threshold = threshold_for_budget(self._margins(batches), sizes, frames)
+        self.configure_inference(module="auto", inference_share=None, coverage=threshold)
 
     def get_extra_state(self) -> Tensor:
         """The format and the frame counts, which no weight's shape would give away."""
@@ -187,10 +193,38 @@ class Mams(nn.Module):
         elements = [parameter[(0,) * parameter.dim()].float() for parameter in routed if parameter.requires_grad]
         return (torch.stack(elements) * 0).sum() if elements else torch.zeros(())
 
-    def _survey(self, batch: Batch) -> _Survey:
-        if batch.tokens.shape[1] != self.adapter.slots:
-            expected, found = (n * self.adapter.frames_per_slot for n in (self.adapter.slots, batch.tokens.shape[1]))
+    def _margins(self, batches: Iterable[Batch | Glance]) -> Tensor:
+        noise = self.noise.get_state()
+        with without_dropout(self):
+            margins = [self._survey(batch).margins.cpu() for batch in batches]
+        self.noise.set_state(noise)
+        if not margins:
+            raise ConfigError("calibration needs at least one video")
+        return torch.cat(margins)
+
+    def _survey(self, batch: Batch | Glance) -> _Survey:
+        if batch.valid.shape[1] != self.adapter.slots:
+            expected, found = (n * self.adapter.frames_per_slot for n in (self.adapter.slots, batch.valid.shape[1]))
             raise ConfigError(f"MAMS was attached for videos of {expected} frames, but these have {found}")
+        survey = self._survey_glance(batch) if self.config.router == "glance" else self._survey_attention(batch)
+        survey = replace(survey, margins=survey.margins.masked_fill(~batch.valid.any(-1, keepdim=True), -torch.inf))
+        if self.config.random_frames:  # After the margins, so that this control leaves the routing as it is.
+            noise = gumbel_noise(batch.valid, self.noise)
+            return replace(survey, selections=[select_top(noise, batch.valid, size) for size in self.sizes])
+        return survey
+
+    def _survey_glance(self, batch: Batch | Glance) -> _Survey:
+        """Where the videos are encoded already, as stored features are, a slot's mean token is its glance."""
+        alike = likeness(batch.embeddings if isinstance(batch, Glance) else batch.tokens.mean(2))
+        select = SELECTORS[self.config.glance_selection]
+        selections = [Selection(select(alike, batch.valid, size), size) for size in self.sizes]
+        covers = torch.stack([cover(alike, each.kept, batch.valid) for each in selections], dim=1)
+        coverages = coverage(covers, batch.valid[:, None])
+        return _Survey(covers, selections, coverages, torch.zeros_like(coverages), coverages)
+
+    def _survey_attention(self, batch: Batch | Glance) -> _Survey:
+        if isinstance(batch, Glance):
+            raise ConfigError(f"router={self.config.router} scores encoded frames; give it a Batch, not a Glance")
         needs_gradient = torch.is_grad_enabled() and self.training and self.config.gradient_based
         with without_dropout(self.adapter.large), torch.set_grad_enabled(needs_gradient):
             probe = self.adapter.probe(batch)
@@ -203,11 +237,7 @@ class Mams(nn.Module):
             margins = torch.stack(logits, dim=1)
         else:
             margins = kept_scores - fractions
-        margins = margins.masked_fill(~batch.valid.any(-1, keepdim=True), -torch.inf)
-        if self.config.random_frames:  # After the margins, so that this control leaves the routing as it is.
-            noise = gumbel_noise(scores, self.noise)
-            selections = [select_top(noise, batch.valid, size) for size in self.sizes]
-        return _Survey(scores, selections, kept_scores, fractions, margins)
+        return _Survey(scores[:, None].expand(-1, len(self.sizes), -1), selections, kept_scores, fractions, margins)
 
     def _select(self, scores: Tensor, valid: Tensor) -> list[Selection]:
         config = self.config
@@ -262,19 +292,27 @@ class Mams(nn.Module):
     def _fixed_thresholds(self) -> Tensor | None:
         if self.routers:
             return torch.zeros(len(self.sizes))
-        epsilon = self.config.epsilon
-        return None if epsilon == "auto" else torch.full((len(self.sizes),), float(epsilon))
+        threshold = self.config.coverage if self.config.router == "glance" else self.config.epsilon
+        return None if threshold == "auto" else torch.full((len(self.sizes),), float(threshold))
 
     def _one_hot(self, modules: Tensor) -> Tensor:
         return nn.functional.one_hot(modules, len(self.sizes) + 1).bool()
 
-    def _split(self, batch: Batch, survey: _Survey, assigned: Tensor) -> Iterator[tuple[int, Tensor, Batch]]:
+    def _split(self, batch: Batch | Glance, survey: _Survey, assigned: Tensor) -> Iterator[tuple[int, Tensor, Batch]]:
         """Each module that has videos, with their rows and its part of the batch."""
         for module, column in enumerate(assigned.unbind(1)):
             rows = column.nonzero().squeeze(1)
-            if len(rows) and module < len(self.sizes):
+            if not len(rows):
+                continue
+            is_small = module < len(self.sizes)
+            if isinstance(batch, Glance):
+                selection = survey.selections[module] if is_small else Selection(batch.valid, self.adapter.slots)
+                slots = selection.slots(rows)
+                valid = selection.kept[rows].gather(1, slots)
+                yield module, rows, replace(batch.encode(rows, slots), valid=valid, slots=slots)
+            elif is_small:
                 yield module, rows, survey.selections[module].apply(batch, rows)
-            elif len(rows):
+            else:
                 yield module, rows, batch if len(rows) == len(batch) else batch.take(rows)
 
     def _diversity(self, result: CaptionLoss, valid: Tensor) -> tuple[Tensor, Tensor]:
@@ -287,7 +325,7 @@ class Mams(nn.Module):
             cross_loss(result.last, first, valid, temperature).sum() if config.cross_weight else zero,
         )
 
-    def _routes(self, batch: Batch, survey: _Survey, chosen: Tensor, thresholds: Tensor) -> list[Route]:
+    def _routes(self, batch: Batch | Glance, survey: _Survey, chosen: Tensor, thresholds: Tensor) -> list[Route]:
         rows, shown = torch.arange(len(batch), device=chosen.device), chosen.clamp_max(len(self.sizes) - 1)
         if self.routers:
             scores, limits = survey.margins.sigmoid(), thresholds.sigmoid().expand_as(survey.margins)
@@ -298,7 +336,7 @@ class Mams(nn.Module):
         columns = (
             chosen,
             read.repeat_interleave(repeat, dim=1),
-            survey.scores.repeat_interleave(repeat, dim=1) / repeat,
+            survey.scores[rows, shown].repeat_interleave(repeat, dim=1) / repeat,
             scores[rows, shown],
             limits[rows, shown],
         )

@@ -17,7 +17,7 @@ class Route:
     frames: list[int]
     """The frames that the module read, counted from 0."""
     significance: list[float]
-    """f of Eq. 2 for each frame. Frames of one slot share its score equally."""
+    """f of Eq. 2 for each frame. Frames of one slot share its score equally. Under a glance, its cover."""
     score: float
     """f̃, or the learned router's probability; of the largest small module when the video went to the large one."""
     threshold: float

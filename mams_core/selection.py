@@ -22,10 +22,13 @@ class Selection:
     gate: Tensor | None = None
     """[B, T], exactly 1 in value; its gradient reaches the scores."""
 
+    def slots(self, rows: Tensor) -> Tensor:
+        """[b, `size`]: the kept slots of the videos `rows` in time order, then others as padding."""
+        return (~self.kept[rows]).int().argsort(dim=-1, stable=True)[:, : self.size]
+
     def apply(self, batch: Batch, rows: Tensor) -> Batch:
         """The videos `rows` cut to their kept slots, in time order, and padded to `size`."""
-        kept = self.kept[rows]
-        slots = (~kept).int().argsort(dim=-1, stable=True)[:, : self.size]
+        kept, slots = self.kept[rows], self.slots(rows)
         tokens = batch.tokens[rows[:, None], slots]
         if self.gate is not None:
             tokens = tokens * self.gate[rows[:, None], slots].to(tokens.dtype)[..., None, None]

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from mams_tools.cli import app
 from support.backbones import NO_CHECKOUT
 from support.data import make_manifest
 
@@ -40,6 +41,18 @@ def mams():
         return done
 
     return run
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs a command in this process, and returns what it printed."""
+
+    def invoke(*arguments):
+        capsys.readouterr()
+        app(list(map(str, arguments)), standalone_mode=False)
+        return capsys.readouterr().out
+
+    return invoke
 
 
 @pytest.fixture(scope="session")

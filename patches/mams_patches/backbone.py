@@ -12,13 +12,13 @@ from typing import Any, Generic, Literal, TypeVar
 import numpy as np
 
 import mams_patches
-from mams_patches.data.frame_cache import FrameCache, check_videos
+from mams_patches.data.frame_cache import FrameCache, check_videos, video_of
 from mams_patches.data.manifest import Clip
-from mams_patches.data.video import read_frames, write_video
+from mams_patches.data.video import Video, read_frames, write_video
 from mams_patches.errors import UserError
 from mams_patches.files import cache_dir
 from mams_patches.hooks import is_installed
-from mams_patches.models.captioner import Captioner
+from mams_patches.models.captioner import TrainedCaptioner
 from mams_patches.models.weights import load_exactly
 from mams_patches.runs.folder import Run
 from mams_patches.runs.settings import TrainSettings
@@ -41,6 +41,8 @@ class Backbone(ABC, Generic[SettingsT]):
     """The settings that only `write_assets` reads. A run that inherits another's assets cannot change them."""
     weights_set_the_size = False
     """Whether `--weights` brings its own architecture, and so wants the fine-tuning recipe even without a GPU."""
+    glances = False
+    """Whether it can choose frames before its encoder, and so train with `mams-glance`."""
     bench_settings: Mapping[str, Any] = MappingProxyType({})
     """Where `mams bench` departs from the paper-size recipe."""
     bench_steps = 12
@@ -58,7 +60,7 @@ class Backbone(ABC, Generic[SettingsT]):
         """Train on `clips`, on this rank. `run.weights`, if any, is a file or folder, or else a hub name."""
 
     @abstractmethod
-    def open(self, run: Run, checkout: Path | None) -> AbstractContextManager[Captioner]:
+    def open(self, run: Run, checkout: Path | None) -> AbstractContextManager[TrainedCaptioner]:
         """Build the run's model on this rank's device. The caller loads its weights."""
 
     def export(self, run: Run, clips: Sequence[Clip]) -> None:
@@ -72,7 +74,7 @@ class Backbone(ABC, Generic[SettingsT]):
         """`settings` with whatever a captioning checkpoint in upstream's format decides."""
         return settings
 
-    def load_upstream_weights(self, captioner: Captioner, settings: SettingsT, weights: Path) -> None:
+    def load_upstream_weights(self, captioner: TrainedCaptioner, settings: SettingsT, weights: Path) -> None:
         """Load such a checkpoint into a baseline, accounting for every tensor."""
         load_exactly(captioner.model, weights)
 
@@ -112,21 +114,32 @@ class Backbone(ABC, Generic[SettingsT]):
         size = self.frame_size(settings)
         return read_frames(clip.video, settings.frames, size=size, start=clip.start, end=clip.end).pixels
 
+    def times(self, settings: SettingsT, clip: Clip) -> np.ndarray | None:
+        """When each of those frames appears, in seconds; None where there are only features."""
+        if self.reads == "features":
+            return None
+        if settings.cache_frames:
+            return self.frame_cache(settings).read(clip).times
+        video = Video(video_of(clip))
+        return video.shown_at(video.middles(settings.frames, clip.start, clip.end))
+
     def pictures(self, settings: SettingsT, clip: Clip) -> np.ndarray | None:
         """The frames that a prediction's `frames` count, for display; None where there are only features."""
         return self.read(settings, clip)
 
 
-def backbone_names() -> list[str]:
+def packages_with(module: str) -> list[str]:
+    """The backbones that have a `backbone` module, to be trained, or a `pretrained` one."""
     packages = pkgutil.iter_modules(mams_patches.__path__)
     root = Path(mams_patches.__file__).parent
-    return [each.name for each in packages if (root / each.name / "backbone.py").is_file()]
+    return [each.name for each in packages if (root / each.name / f"{module}.py").is_file()]
 
 
 def describe_backbone(name: str) -> Backbone[Any]:
     """Enough for its settings and recipes, which need none of its packages."""
-    if name not in backbone_names():
-        raise UserError(f"unknown backbone {name!r}; choose from {', '.join(backbone_names())}")
+    if name not in (names := packages_with("backbone")):
+        cause = f"{name} captions as it is, and cannot be trained" if name in packages_with("pretrained") else None
+        raise UserError(f"{cause or f'unknown backbone {name!r}'}; choose from {', '.join(names)}")
     backbone: Backbone[Any] = importlib.import_module(f"mams_patches.{name}.backbone").BACKBONE
     return backbone
 

@@ -6,10 +6,9 @@ import torch
 from mams_patches import ranks
 from mams_patches.backbone import load_backbone
 from mams_patches.errors import TrainingError
-from mams_tools.runs.evaluation import evaluate
 from mams_tools.runs.launch import run_on_ranks
 from support.engine_cases import run_case, run_cases
-from support.runs import train, untrained, weights_of
+from support.runs import evaluate, train, untrained, weights_of
 
 TWO_RANKS, TWO_MICRO_BATCHES = {"nproc": 2, "micro_batch": 4}, {"nproc": 1, "micro_batch": 4}
 ENGINES = {

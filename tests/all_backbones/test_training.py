@@ -3,23 +3,25 @@
 import json
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
 
+import mams
 from mams_patches.backbone import load_backbone
 from mams_patches.data.manifest import read_manifest, write_manifest
+from mams_patches.data.video import read_frames
 from mams_patches.errors import UserError
 from mams_patches.hooks import Hooks
 from mams_patches.models.captioning import predict
 from mams_patches.models.weights import load_exactly
 from mams_patches.runs.checkpoints import chosen_checkpoint
 from mams_patches.runs.folder import open_run
+from mams_patches.sources import checkout_for
 from mams_patches.training.run_trainer import RunTrainer
 from mams_tools.bench.session import run_bench
-from mams_tools.runs.evaluation import Inference, evaluate, file_clips, predict_clips
-from mams_tools.runs.training import checkout_for
-from support.runs import train, weights_of
+from support.runs import evaluate, train, weights_of
 
 METRICS = ("bleu4", "rouge_l", "cider")
 
@@ -89,17 +91,25 @@ def test_a_moved_run_evaluates_and_keeps_its_results(run, tmp_path):
 
 def test_three_videos_on_two_ranks_score_as_in_one_process(run):
     alone = evaluate(run, metrics=METRICS, tokenizer="python")
-    assert evaluate(run, metrics=METRICS, tokenizer="python", inference=Inference(nproc=2)) == alone
+    assert evaluate(run, metrics=METRICS, tokenizer="python", nproc=2) == alone
     assert alone["videos"] == 3
     assert alone["rouge_l"] > 0
 
 
 def test_files_are_captioned_by_the_module_that_is_asked_for(run, manifest):
     files = [clip.video or clip.features for clip in read_manifest(manifest)[:4]]
-    routings = [{"module": "small"}, {"module": "large"}, {"inference_share": 1}]
-    results = predict_clips(run, file_clips(run, files, skip_bad=False), routings, Inference())
-    assert [{row["module"] for row in rows} for rows in results] == [{"small"}, {"large"}, {"small"}]
-    assert [row["id"] for row in results[0]] == list(map(str, files))
+    routings = [{"module": "small"}, {"module": "large"}, {"small_share": 1}]
+    model, folder = mams.load(run.folder), Path.cwd()
+    results = [model.caption(files, **routing) for routing in routings]
+    assert [{each.module for each in captions} for captions in results] == [{"small"}, {"large"}, {"small"}]
+    assert [each.video for each in results[0]] == files
+    for caption in model.stream(files[0], module="small"):
+        assert (caption.text, Path.cwd()) == (results[0][0].text, folder)
+        if files[0].suffix == ".npy":
+            assert caption.times is None
+        else:
+            shown = read_frames(files[0], run.settings["frames"]).times[caption.frames]
+            assert caption.times == pytest.approx(shown, abs=1e-3)
 
 
 def test_route_and_caption_do_not_depend_on_the_batch(captioner, manifest):

@@ -87,7 +87,8 @@ def test_an_unused_small_module_gets_a_zero_gradient(seed):
 def test_route_and_caption_do_not_depend_on_the_batch(seed, method):
     model = build(seed, inference_share=0.5, **METHODS[method])
     model.generator.dropout.p = 0.5
-    batch = videos(model)
+    # A small module covers a clip of three slots wholly, and such clips would all tie under a glance.
+    batch = videos(model, lengths=[4, 5, 6] * 4 if method == "mams-glance" else None)
     model.mams.calibrate([batch])
     together = model.mams.generate(batch)
     assert {each.route.module for each in together} == {"small", "large"}
@@ -209,7 +210,7 @@ def test_the_learned_router_trains_both_modules_and_its_loss_reaches_only_itself
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("cast", ["weights", "autocast"])
 def test_half_precision_is_finite_and_close(method, dtype, cast):
-    model = build(**METHODS[method], epsilon="auto" if method == "mams-learned" else -1)
+    model = build(**METHODS[method], epsilon="auto" if "router" in METHODS[method] else -1)
     batch, noise = videos(model, lengths=[0, 1, 3, 6] * 4), model.mams.noise.get_state()
     expected = model.mams(batch).total.item()
     model.mams.noise.set_state(noise)

@@ -7,12 +7,12 @@ import torch
 
 from mams_patches.backbone import load_backbone
 from mams_patches.injection.script import loaded_script
+from mams_patches.sources import checkout_for
 from mams_patches.univl.backbone import SCRIPT
 from mams_tools.reproduce.catalog import catalog
-from mams_tools.runs.evaluation import evaluate
-from mams_tools.runs.training import checkout_for
 from support import runs
 from support.backbones import checkout_or_skip, micro
+from support.runs import evaluate
 
 pytestmark = pytest.mark.usefixtures("without_java")
 

@@ -15,9 +15,8 @@ import pytest
 
 from mams_patches.runs.checkpoints import chosen_checkpoint
 from mams_patches.runs.folder import open_run
-from mams_tools.runs.evaluation import evaluate
 from support.backbones import checkout_or_skip, micro
-from support.runs import assert_same_weights, train, weights_of
+from support.runs import assert_same_weights, evaluate, train, weights_of
 
 
 def arguments_for(name, table, out, **changes):

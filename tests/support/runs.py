@@ -6,7 +6,8 @@ from mams_patches.hooks import Hooks
 from mams_patches.models.weights import read_weights
 from mams_patches.runs.checkpoints import chosen_checkpoint
 from mams_patches.runs.folder import open_run
-from mams_tools.runs import training
+from mams_patches.sources import RunSource
+from mams_tools.runs import evaluation, training
 from mams_tools.runs.planning import Request
 
 
@@ -30,6 +31,10 @@ def untrained(*arguments, **settings):
         hooks.replace(training, "_summary", lambda run: None)
         training.train(request(*arguments, **settings))
     return started[0]
+
+
+def evaluate(run, *arguments, **options):
+    return evaluation.evaluate(RunSource(run), *arguments, **options)
 
 
 def weights_of(run):

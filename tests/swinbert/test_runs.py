@@ -20,9 +20,9 @@ from mams_patches.runs.folder import open_run
 from mams_patches.swinbert.backbone import BACKBONE
 from mams_patches.swinbert.checkpoint import MASK
 from mams_patches.training import sampling
-from mams_tools.runs.evaluation import evaluate
 from support import runs
 from support.backbones import checkout_or_skip, micro
+from support.runs import evaluate
 
 SHAPE = {"resolution": 64, "layers": 2}  # of the `trained` run
 

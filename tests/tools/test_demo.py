@@ -23,7 +23,7 @@ def test_a_short_demo_reports_every_row_and_reuses_its_runs(tmp_path, monkeypatc
     monkeypatch.setitem(comparison.SETTINGS, "epochs", 2)
     result = comparison.run_demo(tmp_path, seed=3)
     methods = result["methods"]
-    assert list(methods) == ["baseline", "mams", "mams-learned", "even-frames", "random-routing"]
+    assert list(methods) == ["baseline", "mams", "mams-learned", "mams-glance", "even-frames", "random-routing"]
     assert (methods["baseline"]["video_tokens"], methods["even-frames"]["video_tokens"]) == (24, 12)
     assert methods["random-routing"]["small_share"] == methods["mams-learned"]["small_share"]
     assert (tmp_path / "explain.html").is_file()
@@ -35,12 +35,14 @@ def test_a_short_demo_reports_every_row_and_reuses_its_runs(tmp_path, monkeypatc
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", [0, 1, 2])
-def test_the_learned_router_keeps_the_baselines_quality(mams, tmp_path, seed):
+@pytest.mark.parametrize("seed", range(5))
+def test_our_routers_keep_the_baselines_quality(mams, tmp_path, seed):
     methods = json.loads(mams("demo", "--seed", seed, "--out", tmp_path, "--json").stdout)["methods"]
     exact = {name: row["exact"] for name, row in methods.items()}
     assert exact["baseline"] >= 0.95
     assert exact["mams-learned"] >= exact["baseline"] - 0.02
     assert methods["mams-learned"]["small_share"] >= 0.4
     assert exact["mams-learned"] > exact["random-routing"]
+    assert exact["mams-glance"] >= exact["baseline"] - 0.03
+    assert methods["mams-glance"]["small_share"] >= 0.4
     assert exact["even-frames"] <= 0.6

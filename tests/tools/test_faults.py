@@ -16,10 +16,9 @@ from mams_patches.runs.checkpoints import chosen_checkpoint, list_checkpoints
 from mams_patches.runs.folder import open_run
 from mams_patches.training.run_trainer import RunTrainer
 from mams_tools.runs import training
-from mams_tools.runs.evaluation import evaluate
 from mams_tools.runs.launch import run_on_ranks
 from support import backbones, stopping
-from support.runs import assert_same_weights, request, train, untrained, weights_of
+from support.runs import assert_same_weights, evaluate, request, train, untrained, weights_of
 
 MICRO = backbones.micro("git")
 

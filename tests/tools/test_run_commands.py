@@ -7,16 +7,14 @@ import shutil
 import subprocess
 import sys
 from dataclasses import replace
-from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
 
 from mams_patches.data.manifest import read_manifest, write_manifest
-from mams_patches.errors import exit_status
-from mams_tools.cli import app
 from mams_tools.explain.analysis import Outcomes, tradeoff
 from support import backbones
+from support.commands import Page, refusal
 from support.runs import train
 
 MICRO = backbones.micro("git")
@@ -25,25 +23,6 @@ MICRO = backbones.micro("git")
 @pytest.fixture(scope="module")
 def run(manifests, tmp_path_factory):
     return train(MICRO, manifests("videos"), tmp_path_factory.mktemp("commands") / "run", steps=160).folder
-
-
-@pytest.fixture
-def command(capsys):
-    """Runs a command in this process, and returns what it printed."""
-
-    def invoke(*arguments):
-        capsys.readouterr()
-        app(list(map(str, arguments)), standalone_mode=False)
-        return capsys.readouterr().out
-
-    return invoke
-
-
-def refusal(command, *arguments):
-    with pytest.raises(Exception) as caught:
-        command(*arguments)
-    assert exit_status(caught.value) == 2, caught.value
-    return str(caught.value)
 
 
 def test_help_does_not_import_torch():
@@ -93,6 +72,9 @@ def test_a_mistake_gets_one_line_and_status_2(mams, manifests, tmp_path):
         ("--engine fairscale --set precision=fp16", "fairscale cannot scale an fp16 loss"),
         ("--method best", "unknown method 'best'"),
         ("--backbone blip", "unknown backbone 'blip'"),
+        ("--backbone smolvlm", "smolvlm captions as it is"),
+        ("--backbone univl --method mams-glance", "cannot train with mams-glance"),
+        ("--set coverage=0.5", "need the method mams-glance"),
         ("--checkout .", "needs no checkout"),
     ],
 )
@@ -188,19 +170,6 @@ def test_skip_bad_leaves_a_training_video_out(command, manifests, tmp_path, capl
 def test_a_starved_module_gets_a_warning(manifests, tmp_path, caplog):
     train(MICRO, manifests("videos"), tmp_path / "run", epochs=1, epsilon=1)
     assert "the small module trained on 0.0% of epoch 1" in caplog.text
-
-
-class Page(HTMLParser):
-    def __init__(self, path):
-        super().__init__()
-        self.tags, self.text = [], ""
-        self.feed(path.read_text(encoding="utf-8"))
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.append((tag, dict(attributes)))
-
-    def handle_data(self, text):
-        self.text += text
 
 
 def test_explain_writes_one_self_contained_page_in_which_text_stays_text(command, run, manifests, tmp_path):

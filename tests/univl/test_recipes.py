@@ -20,12 +20,13 @@ from mams_patches.errors import UserError
 from mams_patches.injection.script import loaded_script
 from mams_patches.models.weights import read_weights
 from mams_patches.series.patching import apply_series
+from mams_patches.sources import checkout_for
 from mams_patches.univl import assets, export
 from mams_patches.univl.backbone import SCRIPT
 from mams_patches.univl.bert import bert_folder
 from mams_patches.univl.settings import UniVLSettings, recipe
 from mams_tools.runs.planning import Request, make_plan
-from mams_tools.runs.training import checkout_for, train
+from mams_tools.runs.training import train
 from support.backbones import checkout_or_skip, micro, pristine_copy
 from support.runs import request, untrained
 

@@ -6,7 +6,7 @@ import sys
 import typer
 
 from mams_patches.errors import exit_on_error
-from mams_tools.commands import bench, convert_clip, doctor, patches, prepare, reproduce, runs, score, show
+from mams_tools.commands import bench, caption, convert_clip, doctor, patches, prepare, reproduce, runs, score, show
 from mams_tools.output import configure_logging
 
 app = typer.Typer(
@@ -16,11 +16,11 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.command()(caption.caption)
 app.command()(show.demo)
 app.command()(doctor.doctor)
 app.command()(runs.train)
 app.command()(runs.evaluate)
-app.command()(runs.caption)
 app.command()(show.explain)
 app.command()(reproduce.reproduce)
 app.command()(reproduce.check_baseline)

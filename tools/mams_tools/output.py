@@ -17,5 +17,5 @@ def emit(result: Mapping[str, Any], text: str, as_json: bool) -> None:
 
 def configure_logging(level: int = logging.INFO) -> None:
     logging.basicConfig(format="%(message)s", stream=sys.stderr)
-    for package in ("mams_core", "mams_patches", "mams_tools"):
+    for package in ("mams", "mams_core", "mams_patches", "mams_tools"):
         logging.getLogger(package).setLevel(level)

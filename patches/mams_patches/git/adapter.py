@@ -8,8 +8,10 @@ import torch
 from torch import Tensor, nn
 from transformers import GitForCausalLM
 
-from mams_core import Adapter, Batch, CaptionLoss, Probe, attention_rows, copy_with_ties
+from mams_core import Adapter, Batch, CaptionLoss, Glance, Probe, attention_rows, copy_with_ties
 from mams_patches.hooks import Hooks
+from mams_patches.models.captioner import mams_of
+from mams_patches.models.glance import thumbnail
 
 IGNORED = -100
 
@@ -22,10 +24,21 @@ class Generator(nn.Module):
         self.output: Any = model.output
 
 
-def encode_video(model: Any, pixels: Tensor, **extras: Tensor) -> Batch:
-    """`pixels` is [B, T, 3, H, W]. All frames go through the image encoder at once."""
+def read_video(model: Any, pixels: Tensor, **extras: Tensor) -> Batch | Glance:
+    """What MAMS takes of `pixels` [B, T, 3, H, W]: every frame encoded, or under `mams-glance` their thumbnails."""
+    if (mams := mams_of(model)) is None or mams.config.router != "glance":
+        return encode_video(model, pixels, **extras)
+
+    def encode(rows: Tensor, slots: Tensor) -> Batch:
+        return encode_video(model, pixels[rows[:, None], slots], slots, **{k: v[rows] for k, v in extras.items()})
+
+    return Glance(thumbnail(pixels), pixels.new_ones(pixels.shape[:2], dtype=torch.bool), encode)
+
+
+def encode_video(model: Any, pixels: Tensor, slots: Tensor | None = None, **extras: Tensor) -> Batch:
+    """All frames go through the image encoder at once. A frame keeps the time embedding of its slot [B, T']."""
     frames = model.git.image_encoder(pixels.flatten(0, 1)).last_hidden_state.unflatten(0, pixels.shape[:2])
-    times = torch.cat(list(model.git.img_temporal_embedding)[: pixels.shape[1]])
+    times = torch.cat(list(model.git.img_temporal_embedding))[slice(pixels.shape[1]) if slots is None else slots]
     return Batch.of(model.git.visual_projection(frames + times), **extras)
 
 

@@ -12,10 +12,10 @@ from torch import Tensor
 from transformers import GitForCausalLM
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from mams_core import Batch, Mams, MamsConfig, without_dropout
+from mams_core import Batch, Glance, Mams, MamsConfig, without_dropout
 from mams_patches.errors import UserError
 from mams_patches.files import read_record, write_json
-from mams_patches.git.adapter import GitAdapter, encode_video
+from mams_patches.git.adapter import GitAdapter, read_video
 from mams_patches.hooks import Hooks
 from mams_patches.models.captioner import attach_mams, mams_of
 from mams_patches.models.weights import account_for, read_weights, save_weights
@@ -87,12 +87,12 @@ def _mams(model: Any) -> Mams:
     return mams
 
 
-def _encode(model: Any, pixels: Tensor | None, **extras: Tensor | None) -> Batch:
+def _encode(model: Any, pixels: Tensor | None, **extras: Tensor | None) -> Batch | Glance:
     frames = model.config.num_image_with_embedding
     if pixels is None or pixels.ndim != 5 or pixels.shape[1] != frames:
         found = None if pixels is None else list(pixels.shape)
         raise UserError(f"pixel_values must be [videos, {frames} frames, channels, height, width], not {found}")
-    return encode_video(model, pixels, **{name: value for name, value in extras.items() if value is not None})
+    return read_video(model, pixels, **{name: value for name, value in extras.items() if value is not None})
 
 
 @functools.cache

@@ -16,7 +16,7 @@ from mams_patches.git import building
 from mams_patches.git.captioner import GitCaptioner
 from mams_patches.git.settings import PRETRAINED, GitSettings, recipe
 from mams_patches.hooks import Hooks
-from mams_patches.models.captioner import Captioner, attach_mams, mams_of
+from mams_patches.models.captioner import attach_mams
 from mams_patches.models.weights import account_for, restore_mams
 from mams_patches.runs.folder import Run
 from mams_patches.training.run_trainer import RunTrainer
@@ -28,6 +28,7 @@ class GitBackbone(Backbone[GitSettings]):
     settings_type = GitSettings
     asset_settings = ("vocabulary_words", "width", "heads", "layers", "vision_layers", "image_size", "patch_size")
     weights_set_the_size = True
+    glances = True
 
     def recipe(self, size: str, method: str, dataset: str | None) -> dict[str, Any]:
         return recipe(size)
@@ -48,7 +49,7 @@ class GitBackbone(Backbone[GitSettings]):
             state = building.initial_weights(source, settings.frames)
             account_for(model, state, source, may_lack=["mams.*"], may_add=["mams.*"])
             model.load_state_dict({name: state[name] for name in state if not name.startswith("mams.")}, strict=False)
-            restore_mams(mams_of(model), state, source, from_baseline=True)
+            restore_mams(captioner.mams, state, source, from_baseline=True)
 
         groups = [
             {"params": [each for each in model.parameters() if each.ndim == 2], "weight_decay": settings.weight_decay},
@@ -68,7 +69,7 @@ class GitBackbone(Backbone[GitSettings]):
                         schedule.step()
 
     @contextmanager
-    def open(self, run: Run, checkout: Path | None) -> Iterator[Captioner]:
+    def open(self, run: Run, checkout: Path | None) -> Iterator[GitCaptioner]:
         yield self._build(run)
 
     def _build(self, run: Run) -> GitCaptioner:

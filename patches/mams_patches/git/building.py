@@ -1,6 +1,5 @@
 """Building a GIT model: from settings, or from a pretrained one on the hub or in a folder."""
 
-import json
 import logging
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,6 +12,7 @@ from mams_patches.data.manifest import Clip
 from mams_patches.errors import UserError
 from mams_patches.git.api import CONFIG_FILE, WEIGHTS_FILE
 from mams_patches.git.settings import GitSettings
+from mams_patches.models.hub import read_model_json
 from mams_patches.models.vocabulary import FROM_CAPTIONS, model_file, write_vocabulary
 from mams_patches.models.weights import MAMS_PREFIX, read_weights
 
@@ -75,7 +75,7 @@ def _config_from(settings: GitSettings, words: int) -> Any:
 
 
 def _pretrained_config(source: str) -> Any:
-    stated = _read_json(model_file(source, "config.json"))
+    stated = read_model_json(model_file(source, "config.json"))
     if stated.get("model_type") != "git":
         raise UserError(f"{source} is a {stated.get('model_type')} model; the git backbone needs a GIT one")
     return GitConfig.from_dict(stated)
@@ -92,15 +92,8 @@ def _settings_of(config: Any, source: str) -> dict[str, Any]:
         "from_scratch": False,
     }
     try:
-        processor = _read_json(model_file(source, "preprocessor_config.json"))
+        processor = read_model_json(model_file(source, "preprocessor_config.json"))
         return found | {"pixel_mean": tuple(processor["image_mean"]), "pixel_std": tuple(processor["image_std"])}
     except (UserError, KeyError):
         log.warning("warning: %s does not say how to normalise pixels; using pixel_mean and pixel_std", source)
         return found
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (ValueError, TypeError) as error:
-        raise UserError(f"{path} is not a JSON object: {error}") from None

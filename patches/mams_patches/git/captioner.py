@@ -10,11 +10,12 @@ from tokenizers import BertWordPieceTokenizer
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from mams_core import Batch
+from mams_core import Batch, Glance
 from mams_patches.data.manifest import Clip
-from mams_patches.git.adapter import IGNORED, GitAdapter, encode_video
+from mams_patches.git.adapter import IGNORED, GitAdapter, read_video
 from mams_patches.git.settings import GitSettings
-from mams_patches.models.captioner import Captioner, mams_of
+from mams_patches.models.captioner import TrainedCaptioner
+from mams_patches.models.options import Wording
 
 Loaded = dict[str, Tensor]
 _BYTES_KEPT_IN_MEMORY = 2**29
@@ -46,7 +47,7 @@ class _Searching(GitAdapter):
         return super().generate(generator, batch, **self.options, **options)
 
 
-class GitCaptioner(Captioner):
+class GitCaptioner(TrainedCaptioner):
     """transformers already caches keys and values, so there is one decoder whatever `fast` says."""
 
     model: Any
@@ -57,25 +58,34 @@ class GitCaptioner(Captioner):
         self.tokenizer = BertWordPieceTokenizer(str(vocabulary), lowercase=True)
         self.tokenizer.enable_truncation(settings.max_words + 2)
         self.adapter = _Searching(model)
-        self.adapter.options = {"max_new_tokens": settings.max_words + 1, "num_beams": settings.beams}
+        self.word(Wording())
 
     def load(self, clips: Sequence[Clip], *, with_captions: bool = False) -> DataLoader[Any]:
         texts = ((clip, text) for clip in clips for text in (clip.captions if with_captions else [""]))
         samples = _Samples([(clip, self.tokenizer.encode(text).ids) for clip, text in texts], self.read)
         return DataLoader(samples, self.settings.eval_batch_size, collate_fn=_collate)
 
-    def encode(self, loaded: Loaded) -> Batch:
-        return encode_video(self.model, self._pixels(loaded))
+    def encode(self, loaded: Loaded) -> Batch | Glance:
+        return read_video(self.model, self._pixels(loaded))
 
     def loss(self, loaded: Loaded) -> Tensor:
         ids, mask = (loaded[name].to(self.model.device) for name in ("input_ids", "attention_mask"))
         labels = ids.masked_fill(mask == 0, IGNORED)
-        batch = encode_video(self.model, self._pixels(loaded), input_ids=ids, attention_mask=mask, labels=labels)
-        if (mams := mams_of(self.model)) is not None:
-            total: Tensor = mams(batch).total
+        batch = read_video(self.model, self._pixels(loaded), input_ids=ids, attention_mask=mask, labels=labels)
+        if self.mams is not None:
+            total: Tensor = self.mams(batch).total
             return total
+        assert isinstance(batch, Batch)
         result = self.adapter.loss(self.adapter.large, batch)
         return result.sums.sum() / result.counts.sum()
+
+    def word(self, wording: Wording) -> None:
+        wording.refuse_all_but("max_tokens", "beams")
+        tokens, room = wording.max_tokens or self.settings.max_words + 1, self.model.config.max_position_embeddings
+        self.adapter.options = {
+            "max_new_tokens": min(tokens, room - 1),
+            "num_beams": wording.beams or self.settings.beams,
+        }
 
     def text(self, caption: Tensor) -> str:
         return str(self.tokenizer.decode(caption[0].tolist(), skip_special_tokens=True))

@@ -11,12 +11,14 @@ from mams_patches.errors import UserError
 from mams_patches.runs.settings import EngineSettings, parse_value
 from mams_patches.training.trainer import Trainer, run_trainer
 
-_METHOD_FIELDS = tuple(field.name for field in fields(MamsConfig))
+# Upstream's encoders run before MAMS sees a video, which leaves a glance nothing to save.
+_METHODS = tuple(name for name, preset in METHODS.items() if preset.get("router") != "glance")
+_METHOD_FIELDS = tuple(each.name for each in fields(MamsConfig) if each.name not in ("glance_selection", "coverage"))
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("MAMS", "See docs/configuration.md in the mams repository.")
-    group.add_argument("--mams-method", choices=["baseline", *METHODS], default="baseline")
+    group.add_argument("--mams-method", choices=["baseline", *_METHODS], default="baseline")
     group.add_argument(
         "--mams-from-baseline", action="store_true", help="evaluate weights that were not trained with it"
     )
@@ -30,6 +32,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def config_from(args: argparse.Namespace) -> MamsConfig | None:
     """None when MAMS is off."""
     given = _given(args, _METHOD_FIELDS)
+    if given.get("router") == "glance":
+        raise UserError("this model encodes every frame before MAMS chooses, so it cannot use --mams-router glance")
     if args.mams_method != "baseline":
         return MamsConfig.for_method(args.mams_method, **given)
     if given:

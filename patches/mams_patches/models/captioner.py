@@ -1,15 +1,18 @@
 """A built model as the commands see it, and MAMS's place in it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
-from mams_core import Adapter, Batch, Mams, MamsConfig
+from mams_core import Adapter, Batch, Glance, Mams, MamsConfig
 from mams_patches import ranks
 from mams_patches.data.manifest import Clip
 from mams_patches.data.prefetch import prefetched
+from mams_patches.models.options import Wording
 from mams_patches.ranks import derived_seed
 
 _NOISE_STREAM = 1
@@ -23,43 +26,62 @@ class Captioner(ABC):
     adapter: Adapter
     fast = True
     """Off, `encode` and `adapter.generate` run nothing but upstream's own attention and decoder."""
+    least_batch = 1
+    """A module waits for this many videos, or for as many as `load` gives at once if that is more."""
+    times: Callable[[Clip], np.ndarray | None] | None = None
+    """When each of a loaded clip's T frames appears, in seconds."""
+    autocast: Callable[[], AbstractContextManager[Any]] = nullcontext
+    """Entered around the encoder and the generator while captioning."""
 
     @abstractmethod
-    def load(self, clips: Sequence[Clip], *, with_captions: bool = False) -> Iterable[Any]:
-        """Read `clips` in order, as upstream's loader gives them, in batches of `eval_batch_size` on the CPU.
-
-        It runs in a thread beside the model. `with_captions` gives training batches, for `loss`.
-        """
+    def load(self, clips: Sequence[Clip]) -> Iterable[Any]:
+        """Read `clips` in order, in batches on the CPU. It runs in a thread beside the model."""
 
     @abstractmethod
-    def encode(self, loaded: Any) -> Batch:
-        """Run the encoders on a batch from `load`. Eval mode, `no_grad` and autocast are the caller's job.
+    def encode(self, loaded: Any) -> Batch | Glance:
+        """Run the encoders on a batch from `load`, or under `mams-glance` only the glance.
 
+        Eval mode, `no_grad` and autocast are the caller's job.
         Apart from their first dimension, the `extras` of all batches have one shape, so that they can be regrouped.
         """
-
-    @abstractmethod
-    def loss(self, loaded: Any) -> Tensor:
-        """What upstream's loop differentiates; upstream's own loss while the model has no `mams`. For benchmarks."""
 
     @abstractmethod
     def text(self, caption: Any) -> str:
         """One result of `adapter.generate` as a sentence."""
 
-    @abstractmethod
-    def fix_length(self, steps: int) -> None:
-        """Make every search, fast or not, take exactly `steps` steps. For benchmarks: it may change the weights."""
+    def word(self, wording: Wording) -> None:
+        """Write the next captions so."""
+        wording.refuse_all_but()
 
     @property
     def mams(self) -> Mams | None:
         return mams_of(self.model)
 
-    def batches(self, clips: Sequence[Clip]) -> Iterator[Batch]:
-        return map(self.encode, prefetched(self.load(clips)))
+    def batches(self, clips: Sequence[Clip]) -> Iterator[Batch | Glance]:
+        for loaded in prefetched(self.load(clips)):
+            with self.autocast():
+                batch = self.encode(loaded)
+            yield batch
 
     def generators(self) -> list[nn.Module]:
         """The small modules, if any, and then the large one."""
         return self.mams.generators if self.mams else [self.adapter.large]
+
+
+class TrainedCaptioner(Captioner):
+    """That of a backbone which `mams train` trains. Its batches are upstream's, of `eval_batch_size`."""
+
+    @abstractmethod
+    def load(self, clips: Sequence[Clip], *, with_captions: bool = False) -> Iterable[Any]:
+        """`with_captions` gives training batches, for `loss`."""
+
+    @abstractmethod
+    def loss(self, loaded: Any) -> Tensor:
+        """What upstream's loop differentiates; upstream's own loss while the model has no `mams`."""
+
+    @abstractmethod
+    def fix_length(self, steps: int) -> None:
+        """Make every search, fast or not, take exactly `steps` steps. For benchmarks: it may change the weights."""
 
 
 def mams_of(model: nn.Module) -> Mams | None:

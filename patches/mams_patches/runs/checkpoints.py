@@ -39,6 +39,10 @@ def list_checkpoints(run: Run) -> list[Checkpoint]:
     return [Checkpoint(folder, each["step"], each["val_score"], each["final"]) for folder, each in records.items()]
 
 
+def is_finished(run: Run) -> bool:
+    return any(checkpoint.final for checkpoint in list_checkpoints(run))
+
+
 def best_checkpoint(checkpoints: list[Checkpoint]) -> Checkpoint:
     """The best on `val`. The latest wins a tie, and wins where none was scored."""
     return max(checkpoints, key=lambda each: (-1.0 if each.val_score is None else each.val_score, each.step))

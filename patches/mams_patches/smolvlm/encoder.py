@@ -1,12 +1,15 @@
 """From one frame to its tokens."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from transformers.image_processing_base import ImageProcessingMixin
 
+from mams_patches.errors import UserError
 from mams_patches.models.int8 import quantize_linear_layers
 
 # transformers' processor makes the same choice, but needs torchvision.
@@ -15,7 +18,6 @@ _RESAMPLING = "lanczos" if torch.__version__ >= "2.12" else "bicubic"
 
 class FrameEncoder:
     def __init__(self, model: Any, processor: Mapping[str, Any], int8: bool) -> None:
-        """`processor` is the model's preprocessor_config.json."""
         self.vision, self.connector = model.model.vision_model, model.model.connector
         self.side, self.longest_edge = model.config.vision_config.image_size, processor["size"]["longest_edge"]
         self.mean, self.std = (torch.tensor(processor[key])[:, None, None] * 255 for key in ("image_mean", "image_std"))
@@ -39,6 +41,17 @@ class FrameEncoder:
         pixels = torch.stack([self.pixels(frame) for frame in frames]).to(self.vision.device, self.vision.dtype)
         groups = pixels.split(1 if pixels.is_cpu else len(pixels))
         return torch.cat([self.connector(self.vision(group).last_hidden_state) for group in groups])
+
+
+def processor_settings(folder: Path) -> Mapping[str, Any]:
+    """How the model's frames are resized and normalised, wherever the transformers that saved it put that."""
+    try:
+        stated, _ = ImageProcessingMixin.get_image_processor_dict(folder)
+        return {key: stated[key] for key in ("size", "image_mean", "image_std")}
+    except (OSError, ValueError, KeyError):
+        raise UserError(
+            f"{folder} has no usable preprocessor_config.json; save the processor beside the model"
+        ) from None
 
 
 def _fitted(height: int, width: int, longest_edge: int) -> tuple[int, int]:

@@ -1,1 +1,1 @@
-"""`mams bench`: upstream's decoder against the fast path, with and without MAMS."""
+"""`mams bench`: a pretrained model on real clips, or upstream's decoder against the fast path."""

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from mams_core import Mams, without_dropout
+from mams_core import Batch, Mams, without_dropout
 from mams_patches.hooks import Hooks
-from mams_patches.models.captioner import Captioner
+from mams_patches.models.captioner import TrainedCaptioner
 from mams_tools.bench.meters import TensorMemory, flop_counter, spread, timed
 
 log = logging.getLogger(__name__)
@@ -15,7 +15,7 @@ VARIANTS = {"upstream": None, "fast": None, "fast-large": "large", "fast-small":
 """Each one's module, to which the router sends every video once it has scored it. None leaves the router out."""
 
 
-def caption(captioner: Captioner, mams: Mams, loaded: Any, variant: str) -> tuple[list[str], dict[str, float]]:
+def caption(captioner: TrainedCaptioner, mams: Mams, loaded: Any, variant: str) -> tuple[list[str], dict[str, float]]:
     """The captions, and the seconds of each stage."""
     captioner.fast = variant != "upstream"
     seconds, generator = {"route": 0.0}, captioner.adapter.large
@@ -26,12 +26,13 @@ def caption(captioner: Captioner, mams: Mams, loaded: Any, variant: str) -> tupl
         with timed(seconds, "route"):
             _, ((index, _, batch),) = mams.dispatch(batch)
         generator = mams.generators[index]
+    assert isinstance(batch, Batch)
     with timed(seconds, "generate"):
         captions = captioner.adapter.generate(generator, batch)
     return [captioner.text(each) for each in captions], seconds | {"total": sum(seconds.values())}
 
 
-def compare(captioner: Captioner, mams: Mams, loaded: Any, repeats: int) -> dict[str, Any]:
+def compare(captioner: TrainedCaptioner, mams: Mams, loaded: Any, repeats: int) -> dict[str, Any]:
     variants: dict[str, dict[str, Any]] = {}
     timings: dict[str, list[dict[str, float]]] = {name: [] for name in VARIANTS}
     with torch.no_grad(), without_dropout(captioner.model), Hooks() as hooks:

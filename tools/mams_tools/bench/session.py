@@ -9,13 +9,12 @@ import numpy as np
 
 from mams_patches import ranks
 from mams_patches.backbone import load_backbone
-from mams_patches.models.captioner import mams_of
+from mams_patches.sources import checkout_for
 from mams_patches.training.engines import check_engine
 from mams_tools.bench import inference, training
 from mams_tools.bench.meters import hardware
 from mams_tools.runs.creation import create_run
 from mams_tools.runs.planning import Request, make_plan
-from mams_tools.runs.training import checkout_for
 
 _TRAINING_VIDEOS = 2  # the fewest that can be routed half and half
 
@@ -48,7 +47,7 @@ def run_bench(
         run = create_run(request, plan, clips, data_digest="")
         ranks.start_process_group()
         with backbone.open(run, patched) as captioner:
-            mams = mams_of(captioner.model)
+            mams = captioner.mams
             assert mams is not None
             captioner.fix_length(backbone.bench_steps)
             result = inference.compare(captioner, mams, next(iter(captioner.load(clips[:videos]))), repeats)

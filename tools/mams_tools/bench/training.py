@@ -7,13 +7,13 @@ import torch
 
 from mams_core import Mams
 from mams_patches.hooks import Hooks
-from mams_patches.models.captioner import Captioner
+from mams_patches.models.captioner import TrainedCaptioner
 from mams_tools.bench.meters import spread, timed
 
 log = logging.getLogger(__name__)
 
 
-def compare(captioner: Captioner, mams: Mams, loaded: Any, repeats: int) -> dict[str, Any]:
+def compare(captioner: TrainedCaptioner, mams: Mams, loaded: Any, repeats: int) -> dict[str, Any]:
     """Forward, backward and a fused AdamW update, at a rate of 0 so that every round has the same weights."""
     model = captioner.model.train()
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.0, fused=True)

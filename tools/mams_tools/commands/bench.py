@@ -3,36 +3,80 @@
 import contextlib
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
 
-from mams_tools.commands.runs import CheckoutOption, SetOption, parse_assignments
+from mams_patches.errors import UserError
+from mams_patches.models.options import Loading, changed
+from mams_tools.commands import options
 from mams_tools.output import JsonFlag, emit
 
 
 def bench(
-    backbone: Annotated[str, typer.Option(help="swinbert, univl, mplug2 or git.")],
-    size: Annotated[Literal["tiny", "paper"], typer.Option()] = "paper",
-    videos: Annotated[int, typer.Option(min=1, help="Captioned together, as one batch.")] = 1,
-    repeats: Annotated[int, typer.Option(min=1, help="Timed rounds, after one to warm up.")] = 3,
-    training: Annotated[bool, typer.Option(help="Time a training step too.")] = True,
-    checkout: CheckoutOption = None,
-    assignments: SetOption = None,
+    backbone: Annotated[str, typer.Option(help="smolvlm, swinbert, univl, mplug2 or git.")] = "smolvlm",
+    data: Annotated[Path | None, typer.Option(help="smolvlm: the manifest whose first clips are timed.")] = None,
+    model: Annotated[str | None, typer.Option(metavar="NAME", help="smolvlm: a hub name or a folder.")] = None,
+    size: Annotated[Literal["tiny", "paper"] | None, typer.Option(help="Not for smolvlm. Default: paper.")] = None,
+    videos: Annotated[int | None, typer.Option(min=1, help="Default: 20 for smolvlm, else one batch of 1.")] = None,
+    repeats: Annotated[int | None, typer.Option(min=1, help="Timed rounds. Default: 1 for smolvlm, else 3.")] = None,
+    training: Annotated[bool, typer.Option(help="Time a training step too, where there is one.")] = True,
+    device: options.DeviceOption = "auto",
+    precision: options.PrecisionOption = "auto",
+    glance: options.GlanceOption = None,
+    checkout: options.CheckoutOption = None,
+    assignments: options.SetOption = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Time upstream's decoder against the fast path, with and without MAMS."""
+    """Time our captioning against stock transformers on real clips, or against upstream's decoder."""
     with contextlib.redirect_stdout(sys.stderr):
-        from mams_tools.bench.session import run_bench
+        from mams_patches.backbone import packages_with
+        from mams_patches.sources import pretrained_source
+        from mams_tools.bench import real_clips, session
 
-        result = run_bench(backbone, size, videos, repeats, training, parse_assignments(assignments), checkout)
-    emit(result, "\n".join(_report(result)), as_json)
+        if backbone in packages_with("pretrained"):
+            _refuse(backbone, size=size, set=assignments)
+            if data is None:
+                raise UserError(f"{backbone} is timed on real clips; give their manifest with --data")
+            source = pretrained_source(backbone, model, Loading(device, precision, glance, checkout))
+            result = real_clips.run_bench(source, data, videos or 20, repeats or 1)
+            lines = _real_clips_report(result)
+        else:
+            _refuse(backbone, data=data, model=model, **changed(Loading(device, precision, glance)))
+            settings = options.parse_assignments(assignments)
+            result = session.run_bench(
+                backbone, size or "paper", videos or 1, repeats or 3, training, settings, checkout
+            )
+            lines = _report(result)
+    emit(result, "\n".join(lines), as_json)
+
+
+def _refuse(backbone: str, **given: object) -> None:
+    for name in (name for name, value in given.items() if value):
+        raise UserError(f"--{name} does nothing with --backbone {backbone}; leave it out")
+
+
+def _real_clips_report(result: dict[str, Any]) -> Iterator[str]:
+    yield f"{result['model']} on {result['videos']} clips, from file to text"
+    yield _machine(result) + "\n"
+    yield f"{'':<8}{'precision':>10}{'frames':>8}{'peak MiB':>10}  seconds a video"
+    for name, variant in result["variants"].items():
+        counts = f"{variant['frames']:>8.1f}{variant['peak_memory_bytes'] / 2**20:>10.0f}"
+        yield f"{name:<8}{variant['precision']:>10}{counts}  {_ranged(variant['seconds'], '.2f')}"
+    yield f"\nspeed-up over stock: {_ranged(result['speedup_spread'], '.1f')}, from these levers in turn:"
+    for name, lever in result["levers"].items():
+        yield f"  {name:<32}x {lever['factor']:.2f}{lever['share']:>6.0%}"
+
+
+def _machine(result: dict[str, Any]) -> str:
+    machine = result["hardware"]
+    return f"{machine['gpu'] or machine['cpu']}, {machine['threads']} threads, torch {machine['torch']}"
 
 
 def _report(result: dict[str, Any]) -> Iterator[str]:
-    machine = result["hardware"]
     yield f"{result['backbone']} at {result['size']} size in fp32: {result['videos']} x {result['frames']} frames"
-    yield f"{machine['gpu'] or machine['cpu']}, {machine['threads']} threads, torch {machine['torch']}"
+    yield _machine(result)
     yield f"The weights are random, so every caption is fixed at {result['fixed_steps']} steps."
     yield f"Seconds are the median (least to most) of {result['repeats']} interleaved rounds, after a warm-up.\n"
     yield f"{'':<12}{'encode':>9}{'route':>9}{'generate':>9}{'GFLOP':>10}{'peak MiB':>10}  total"
@@ -50,4 +94,6 @@ def _report(result: dict[str, Any]) -> Iterator[str]:
 
 
 def _ranged(spread: dict[str, float], style: str) -> str:
+    if spread["min"] == spread["max"]:
+        return f"{spread['median']:{style}}"
     return f"{spread['median']:{style}} ({spread['min']:{style}} to {spread['max']:{style}})"

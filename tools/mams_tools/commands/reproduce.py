@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, NoReturn
 import typer
 
 from mams_patches.errors import TrainingError, UserError
-from mams_tools.commands.runs import CheckoutOption, SetOption, parse_assignments
+from mams_tools.commands.options import CheckoutOption, SetOption, parse_assignments
 from mams_tools.output import JsonFlag, emit
 from mams_tools.reproduce.catalog import catalog
 from mams_tools.reproduce.options import Options, parse_names, parse_paths, parse_sweep, parse_tables

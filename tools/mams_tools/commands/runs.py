@@ -1,49 +1,25 @@
-"""`mams train`, `evaluate` and `caption`."""
+"""`mams train` and `mams evaluate`."""
 
 import contextlib
 import sys
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import typer
 
 from mams_patches.errors import UserError
-from mams_patches.runs.settings import parse_value
+from mams_patches.models.options import Loading, Routing, Wording
+from mams_tools.commands import options
 from mams_tools.output import JsonFlag, emit
-
-RunArgument = Annotated[Path, typer.Argument(metavar="RUN", help="A folder made by `mams train`.")]
-CheckoutOption = Annotated[Path | None, typer.Option(help="The upstream checkout; an unpatched one is copied.")]
-ModuleOption = Annotated[str | None, typer.Option(help="Send every video to this module: small or large.")]
-ShareOption = Annotated[float | None, typer.Option(min=0, max=1, help="Send about this share to the small module.")]
-DecoderOption = Annotated[Literal["fast", "upstream"], typer.Option(help="Both give the same captions.")]
-SkipBadFlag = Annotated[bool, typer.Option("--skip-bad", help="Leave out and count unreadable videos.")]
-SetOption = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any configuration field.")]
-SplitOption = Annotated[Literal["train", "val", "test"], typer.Option()]
-DataOption = Annotated[Path | None, typer.Option(help="A manifest, if not the one that the run trained on.")]
-
-
-def parse_assignments(assignments: Sequence[str] | None) -> dict[str, Any]:
-    settings = {}
-    for assignment in assignments or ():
-        key, equals, value = assignment.partition("=")
-        if not equals or not key.strip():
-            raise UserError(f"--set takes KEY=VALUE, not {assignment!r}")
-        settings[key.strip().replace("-", "_")] = parse_value(value.strip())
-    return settings
-
-
-def routing_from(module: str | None, share: float | None) -> dict[str, Any]:
-    if module is not None and share is not None:
-        raise UserError("--module and --small-share both decide the routing; give only one")
-    return {key: value for key, value in {"module": module, "inference_share": share}.items() if value is not None}
 
 
 def train(
     out: Annotated[Path, typer.Option(help="The run folder to make.")],
     data: Annotated[Path | None, typer.Option(help="The manifest.")] = None,
     backbone: Annotated[str | None, typer.Option(help="git (default), swinbert, univl or mplug2.")] = None,
-    method: Annotated[str | None, typer.Option(help="baseline, mams (default), mams-adaptive or mams-learned.")] = None,
+    method: Annotated[
+        str | None, typer.Option(help="baseline, mams (default), mams-adaptive, mams-learned or mams-glance.")
+    ] = None,
     size: Annotated[Literal["tiny", "paper"] | None, typer.Option(help="Default: tiny without a GPU.")] = None,
     weights: Annotated[str | None, typer.Option(help="Pretrained weights, or a run, to start from.")] = None,
     steps: Annotated[int | None, typer.Option(help="Train for this many updates, not the recipe's epochs.")] = None,
@@ -51,14 +27,16 @@ def train(
     nproc: Annotated[int | None, typer.Option(help="Ranks; one for each GPU.")] = None,
     engine: Annotated[Literal["torch", "deepspeed", "fairscale", "apex"] | None, typer.Option()] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Go on with the run in --out, if there is one.")] = False,
-    skip_bad: SkipBadFlag = False,
-    checkout: CheckoutOption = None,
-    assignments: SetOption = None,
+    skip_bad: options.SkipBadFlag = False,
+    checkout: options.CheckoutOption = None,
+    assignments: options.SetOption = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Train a captioner, with or without MAMS."""
-    options = {"steps": steps, "nproc": nproc, "engine": engine, "skip_bad": skip_bad or None}
-    settings = parse_assignments(assignments) | {key: value for key, value in options.items() if value is not None}
+    given = {"steps": steps, "nproc": nproc, "engine": engine, "skip_bad": skip_bad or None}
+    settings = options.parse_assignments(assignments) | {
+        key: value for key, value in given.items() if value is not None
+    }
     with contextlib.redirect_stdout(sys.stderr):
         from mams_tools.runs import training
         from mams_tools.runs.planning import Request
@@ -68,58 +46,51 @@ def train(
 
 
 def evaluate(
-    run: RunArgument,
-    split: SplitOption = "test",
-    data: DataOption = None,
+    run: Annotated[Path | None, typer.Argument(metavar="[RUN]", help="A folder made by `mams train`.")] = None,
+    model: options.ModelOption = None,
+    split: options.SplitOption = "test",
+    data: options.DataOption = None,
     metrics: Annotated[str, typer.Option(help="Separated by commas.")] = "bleu4,meteor,rouge_l,cider",
     tokenizer: Annotated[Literal["ptb", "python", "none"], typer.Option(help="Applied before scoring.")] = "ptb",
-    module: ModuleOption = None,
-    small_share: ShareOption = None,
+    out: Annotated[Path | None, typer.Option(help="Where results go. Default: the run, or runs/MODEL.")] = None,
+    detail: options.DetailOption = None,
+    prompt: options.PromptOption = None,
+    max_tokens: options.MaxTokensOption = None,
+    beams: options.BeamsOption = None,
+    budget: options.BudgetOption = None,
+    module: options.ModuleOption = None,
+    small_share: options.ShareOption = None,
     nproc: Annotated[int, typer.Option(min=1, help="Ranks to share the videos between.")] = 1,
-    decoder: DecoderOption = "fast",
-    skip_bad: SkipBadFlag = False,
-    checkout: CheckoutOption = None,
+    device: options.DeviceOption = "auto",
+    precision: options.PrecisionOption = "auto",
+    glance: options.GlanceOption = None,
+    decoder: options.DecoderOption = "fast",
+    skip_bad: options.SkipBadFlag = False,
+    checkout: options.CheckoutOption = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Caption and score a split of a run's data."""
+    """Caption and score a split, with a run or a pretrained model."""
     names = [name.strip() for name in metrics.split(",")]
+    name, others = options.model_and_videos(run and [run], model)
+    if others:
+        raise UserError(f"{run} is not a run: it has no run.json. Give a model as --model, and a manifest as --data")
     with contextlib.redirect_stdout(sys.stderr):
-        from mams_patches.runs.folder import open_run
+        from mams_patches.sources import find_source
         from mams_tools.runs import evaluation
 
         result = evaluation.evaluate(
-            open_run(run),
+            find_source(name, Loading(device, precision, glance, checkout, decoder)),
             split,
             manifest=data,
-            routing=routing_from(module, small_share),
+            routing=Routing(module, small_share, budget),
+            wording=Wording(detail, prompt, max_tokens, beams),
             metrics=names,
             tokenizer=tokenizer,
-            inference=evaluation.Inference(checkout, nproc, decoder),
+            nproc=nproc,
             skip_bad=skip_bad,
+            out=out,
         )
-    values = {name: "-" if result[name] is None else f"{result[name]:.2f}" for name in (*names, "small_share")}
+    shown = (*names, "small_share", "mean_frames")
+    values = {name: "-" if result[name] is None else f"{result[name]:.2f}" for name in shown}
     lines = [f"{result['videos']} {split} videos", *(f"{name:<12}{value:>7}" for name, value in values.items())]
-    emit(result, "\n".join(lines), as_json)
-
-
-def caption(
-    run: RunArgument,
-    videos: Annotated[list[Path], typer.Argument(metavar="VIDEO...", help="Videos, folders or .npy features.")],
-    module: ModuleOption = None,
-    small_share: ShareOption = None,
-    decoder: DecoderOption = "fast",
-    skip_bad: SkipBadFlag = False,
-    checkout: CheckoutOption = None,
-    as_json: JsonFlag = False,
-) -> None:
-    """Caption videos, and say which module and frames were used."""
-    with contextlib.redirect_stdout(sys.stderr):
-        from mams_patches.runs.folder import open_run
-        from mams_tools.runs import evaluation
-
-        opened = open_run(run)
-        clips = evaluation.file_clips(opened, videos, skip_bad)
-        inference = evaluation.Inference(checkout, decoder=decoder)
-        (rows,) = evaluation.predict_clips(opened, clips, [routing_from(module, small_share)], inference)
-    lines = (f"{row['id']}: {row['caption']}  [{row['module']} module, frames {row['frames']}]" for row in rows)
-    emit({"captions": rows}, "\n".join(lines), as_json)
+    emit(result, "\n".join([*lines, f"The captions are in {result['predictions']}"]), as_json)

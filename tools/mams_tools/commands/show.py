@@ -8,8 +8,10 @@ from typing import Annotated, Any
 
 import typer
 
+from mams.inputs import file_clips
 from mams_patches.errors import UserError
-from mams_tools.commands.runs import CheckoutOption, DataOption, RunArgument, SkipBadFlag, SplitOption
+from mams_patches.models.options import Loading
+from mams_tools.commands import options
 from mams_tools.output import JsonFlag, emit
 
 log = logging.getLogger(__name__)
@@ -41,6 +43,7 @@ def _demo_table(result: dict[str, Any]) -> str:
             f"{'':<16}{'exact':>8}{'CIDEr':>8}{'small share':>13}{'video tokens':>14}",
             *rows,
             "",
+            "mams-glance     chooses from thumbnails, and encodes only the frames that it reads",
             "even-frames     control: one module, on 6 evenly spaced frames",
             "random-routing  control: mams-learned's two modules, chosen at random at its share",
             "",
@@ -50,36 +53,45 @@ def _demo_table(result: dict[str, Any]) -> str:
 
 
 def explain(
-    run: RunArgument,
     out: Annotated[Path, typer.Option(metavar="PAGE.html", help="The page to write.")],
-    videos: Annotated[
-        list[Path] | None, typer.Argument(metavar="[VIDEO...]", help="Default: the split's first.")
+    paths: Annotated[
+        list[Path] | None, typer.Argument(metavar="[RUN] [VIDEO...]", help="Default: the split's first videos.")
     ] = None,
-    split: SplitOption = "test",
-    data: DataOption = None,
+    model: options.ModelOption = None,
+    split: options.SplitOption = "test",
+    data: options.DataOption = None,
     limit: Annotated[int, typer.Option(min=1, help="How many of the split's videos to show.")] = 12,
-    skip_bad: SkipBadFlag = False,
-    checkout: CheckoutOption = None,
+    device: options.DeviceOption = "auto",
+    precision: options.PrecisionOption = "auto",
+    glance: options.GlanceOption = None,
+    skip_bad: options.SkipBadFlag = False,
+    checkout: options.CheckoutOption = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Write an HTML page on the frames and modules that a run chooses."""
+    """Write an HTML page on the frames and modules that a model chooses."""
     # With --out before the videos, a slip would otherwise replace one of them.
     if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
         raise UserError(f"--out must name an .html file, not {out}")
+    name, videos = options.model_and_videos(paths, model)
     with contextlib.redirect_stdout(sys.stderr):
-        from mams_patches.runs.folder import open_run
+        from mams_patches.sources import RunSource, find_source
         from mams_tools.explain.page import write_page
-        from mams_tools.runs import evaluation
+        from mams_tools.runs.evaluation import split_clips
 
-        opened = open_run(run)
-        given = evaluation.file_clips(opened, videos, skip_bad) if videos else []
+        source = find_source(name, Loading(device, precision, glance, checkout))
+        given = source.readable(list(dict.fromkeys(file_clips(videos))), skip_bad)
+        is_run, scored = isinstance(source, RunSource), []
+        if not (is_run or given or data):
+            raise UserError("name the videos to explain, or a manifest with --data")
         try:
-            scored, _ = evaluation.split_clips(opened, split, data, skip_bad)
+            if is_run or data:
+                scored, _ = split_clips(source, split, data, skip_bad)
         except UserError as error:
             if not given or data is not None:
                 raise
             log.warning("warning: the page has no plots, because %s", error)
-            scored = []
+        if not is_run:
+            scored = scored[:limit]  # Three captions of every clip of a split would take hours.
         shown = given or scored[:limit]
-        write_page(opened, out, shown, scored, evaluation.Inference(checkout))
+        write_page(source, out, shown, scored)
     emit({"page": str(out.resolve()), "videos": len(shown), "scored_videos": len(scored)}, f"Wrote {out}", as_json)

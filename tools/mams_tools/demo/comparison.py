@@ -15,14 +15,17 @@ from mams_patches.errors import UserError
 from mams_patches.files import read_record, write_json
 from mams_patches.hooks import Hooks
 from mams_patches.models.captioning import Prediction
+from mams_patches.models.options import Routing
+from mams_patches.runs.checkpoints import is_finished
 from mams_patches.runs.folder import is_run, open_run
+from mams_patches.sources import RunSource
 from mams_tools.demo import videos
 from mams_tools.explain.page import write_page
 from mams_tools.runs import data
-from mams_tools.runs.evaluation import Inference, cider_of_each, predict_clips, small_share
+from mams_tools.runs.evaluation import cider_of_each, mean_frames, predict_clips, small_share
 from mams_tools.runs.launch import in_background
 from mams_tools.runs.planning import Request
-from mams_tools.runs.training import is_finished, train
+from mams_tools.runs.training import train
 
 log = logging.getLogger(__name__)
 FORMAT = 1
@@ -44,6 +47,8 @@ RUNS: dict[str, tuple[str, dict[str, Any]]] = {
     "baseline": ("baseline", {}),
     "mams": ("mams", {}),
     "mams-learned": ("mams-learned", {}),
+    # A thumbnail of noise is within 0.005 of another, and one with an event is far from both.
+    "mams-glance": ("mams-glance", {"coverage": 0.99}),
     "even-frames": ("baseline", {"frames": videos.FRAMES // 2}),
 }
 _TOKENS_PER_FRAME = 2  # one patch, and the image encoder's class token
@@ -70,15 +75,15 @@ def run_demo(out: Path, seed: int) -> dict[str, Any]:
         }
         _train_all(requests)
         for name in RUNS:
-            (predictions,) = predict_clips(open_run(out / name), held_out, [{}], Inference())
+            (predictions,) = predict_clips(RunSource(open_run(out / name)), held_out)
             methods[name] = _measure(predictions, held_out)
-        learned = open_run(out / "mams-learned")
-        forced = predict_clips(learned, held_out, [{"module": "small"}, {"module": "large"}], Inference())
+        learned = RunSource(open_run(out / "mams-learned"))
+        forced = predict_clips(learned, held_out, [Routing("small"), Routing("large")])
         small, large = (_measure(predictions, held_out) for predictions in forced)
         share = methods["mams-learned"]["small_share"]
         # The mean over all the ways to choose that share of the videos, so it has no noise of its own.
         methods["random-routing"] = {key: share * small[key] + (1 - share) * large[key] for key in small}
-        write_page(learned, out / "explain.html", held_out[:8], held_out, Inference())
+        write_page(learned, out / "explain.html", held_out[:8], held_out)
     return {
         "data": "generated",
         "seed": seed,
@@ -90,12 +95,12 @@ def run_demo(out: Path, seed: int) -> dict[str, Any]:
 
 
 def _train_all(requests: dict[str, Request]) -> None:
-    """The two with MAMS in this process, with progress bars, and the two without on another core."""
-    plain = [request for request in requests.values() if request.method == "baseline"]
+    """The two slowest in this process, with progress bars, and the others on another core."""
+    plain = [request for request in requests.values() if request.method in ("baseline", "mams-glance")]
     with in_background(_train_each, plain[::-1]):
         for name, request in requests.items():
             if request not in plain:
-                log.info("training %s, and the baselines beside it", name)
+                log.info("training %s, and others beside it", name)
                 train(request)
     # Anything that went wrong over there happens again here, where it can be seen.
     _train_each([each for each in plain if not (is_run(each.out) and is_finished(open_run(each.out)))])
@@ -122,5 +127,5 @@ def _measure(predictions: Sequence[Prediction], clips: Sequence[Clip]) -> dict[s
         "exact": fmean(row["caption"] in clip.captions for row, clip in zip(predictions, clips, strict=True)),
         "cider": fmean(cider_of_each(predictions, clips)),
         "small_share": small_share(predictions),
-        "video_tokens": fmean(len(row["frames"]) for row in predictions) * _TOKENS_PER_FRAME,
+        "video_tokens": mean_frames(predictions) * _TOKENS_PER_FRAME,
     }

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 import numpy as np
 
@@ -17,6 +18,8 @@ class Outcomes:
     routed: Sequence[Prediction]
     small: Sequence[Prediction]
     large: Sequence[Prediction]
+    smaller: Sequence[Sequence[Prediction]] = ()
+    """All from each of the other small modules, if there are several."""
 
 
 @dataclass(frozen=True)
@@ -25,18 +28,16 @@ class Tradeoff:
     """[N + 1]: the mean CIDEr when the router's k favourites go to the small module."""
     own_share: float
     own_cider: float
+    random_cider: float
+    """Expected if each module got as many videos as it does, but drawn at random."""
 
     @property
     def shares(self) -> np.ndarray:
         return np.linspace(0, 1, len(self.ciders))
 
-    @property
-    def random_cider(self) -> float:
-        """Expected of random routing at `own_share`."""
-        return float(self.ciders[0] + self.own_share * (self.ciders[-1] - self.ciders[0]))
-
 
 def tradeoff(outcomes: Outcomes, clips: Sequence[Clip], learned: bool) -> Tradeoff:
+    """`learned` is for any router that ranks videos by their score alone."""
     small, large = (np.array(cider_of_each(rows, clips)) for rows in (outcomes.small, outcomes.large))
     # Eq. 3 ranks by f̃ − kept/n, which differs from f̃ between clips of different lengths.
     margins = [
@@ -45,4 +46,7 @@ def tradeoff(outcomes: Outcomes, clips: Sequence[Clip], learned: bool) -> Tradeo
     ]
     gains = (small - large)[np.argsort(np.negative(margins), kind="stable")]
     ciders = large.mean() + np.concatenate([[0], gains.cumsum()]) / len(clips)
-    return Tradeoff(ciders, small_share(outcomes.routed), float(np.mean(cider_of_each(outcomes.routed, clips))))
+    forced = (*outcomes.smaller, outcomes.small, outcomes.large)
+    means = {rows[0]["module"]: fmean(cider_of_each(rows, clips)) for rows in forced}
+    at_random = fmean(means[row["module"]] for row in outcomes.routed)
+    return Tradeoff(ciders, small_share(outcomes.routed), fmean(cider_of_each(outcomes.routed, clips)), at_random)

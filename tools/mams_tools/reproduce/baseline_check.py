@@ -11,15 +11,16 @@ from mams_patches.data.manifest import Clip, read_manifest
 from mams_patches.errors import UserError
 from mams_patches.files import write_json_lines
 from mams_patches.models.captioning import Prediction, predict
+from mams_patches.models.source import without
 from mams_patches.runs.folder import Run
 from mams_patches.scoring import METRICS, score
+from mams_patches.sources import checkout_for
 from mams_tools.reproduce.catalog import catalog
 from mams_tools.reproduce.scores import upstream_references
 from mams_tools.runs import data
 from mams_tools.runs.creation import create_run
 from mams_tools.runs.launch import check_rank_count, run_on_ranks
 from mams_tools.runs.planning import Request, make_plan
-from mams_tools.runs.training import checkout_for
 
 
 def check_baseline(
@@ -55,7 +56,7 @@ def check_baseline(
         plan = make_plan(replace(request, settings=chosen))
         plan = replace(plan, settings=backbone.fit_to_upstream_weights(plan.settings, weights))
         run = create_run(request, plan, [clip for clip in everything if clip.split == "train"] or clips, "")
-        clips = data.readable(backbone, backbone.settings(run), clips, plan.settings.skip_bad)
+        clips = without(backbone.unreadable(backbone.settings(run), clips, plan.settings.skip_bad), clips)
         predictions = run_on_ranks(nproc, _predict_rank, run, weights, clips, patched)
     if predictions_file is not None:
         write_json_lines(predictions_file, predictions)

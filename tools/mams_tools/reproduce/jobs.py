@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from mams_core import MamsConfig
+from mams_patches.runs.checkpoints import is_finished
 from mams_patches.runs.folder import is_run, open_run
 from mams_patches.runs.settings import TrainSettings
 from mams_patches.series.checkouts import upstream
 from mams_tools.reproduce.fingerprints import fingerprint
 from mams_tools.reproduce.inputs import Source, Weights
 from mams_tools.runs.planning import Plan
-from mams_tools.runs.training import is_finished
 
 
 @dataclass(eq=False)

@@ -17,8 +17,8 @@ from mams_patches.models.captioning import predict
 from mams_patches.models.weights import load_exactly
 from mams_patches.runs.checkpoints import chosen_checkpoint
 from mams_patches.runs.folder import Run
+from mams_patches.sources import checkout_for
 from mams_tools.bench.meters import hardware, timed
-from mams_tools.runs.training import checkout_for
 
 FORMAT = 1
 DECODERS = ("upstream", "fast")

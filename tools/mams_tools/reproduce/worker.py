@@ -11,12 +11,14 @@ import torch
 
 from mams_patches.errors import exit_status
 from mams_patches.files import write_json, write_json_lines, write_text
+from mams_patches.models.options import Loading, Routing
 from mams_patches.runs.folder import is_run, open_run
+from mams_patches.sources import RunSource
 from mams_tools.cli import app
 from mams_tools.output import configure_logging
 from mams_tools.reproduce.jobs import Job, harmless_settings
 from mams_tools.reproduce.timing import time_run
-from mams_tools.runs.evaluation import Inference, predict_clips, split_clips
+from mams_tools.runs.evaluation import predict_clips, split_clips
 
 
 def work(job: Job, with_timing: bool) -> None:
@@ -44,15 +46,16 @@ def _work(job: Job, with_timing: bool) -> None:
         gc.collect()
         torch.cuda.empty_cache()
     run, settings = open_run(job.folder), job.plan.settings
+    model = RunSource(run, Loading(checkout=job.checkout))
     for split, wanted in groupby(job.missing_captions(), key=lambda each: each[0]):
         modules = [module for _, module in wanted]
-        routings = [{} if module == "auto" else {"module": module} for module in modules]
-        clips, _ = split_clips(run, split, job.source.manifest, settings.skip_bad)
-        results = predict_clips(run, clips, routings, Inference(job.checkout, settings.nproc))
+        routings = [Routing(None if module == "auto" else module) for module in modules]
+        clips, _ = split_clips(model, split, job.source.manifest, settings.skip_bad)
+        results = predict_clips(model, clips, routings, nproc=settings.nproc)
         for module, predictions in zip(modules, results, strict=True):
             write_json_lines(job.predictions_file(split, module), predictions)
     if with_timing and job.lacks_timing():
-        clips, _ = split_clips(run, job.source.split, job.source.manifest, settings.skip_bad)
+        clips, _ = split_clips(model, job.source.split, job.source.manifest, settings.skip_bad)
         write_json(job.timing_file, time_run(run, clips, job.checkout))
 
 

@@ -2,16 +2,10 @@
 
 import hashlib
 import json
-import logging
 from collections.abc import Sequence
-from typing import Any
 
-from mams_patches.backbone import Backbone
 from mams_patches.data.manifest import Clip
 from mams_patches.errors import UserError
-from mams_patches.runs.settings import TrainSettings
-
-log = logging.getLogger(__name__)
 
 
 def split_of(clips: Sequence[Clip], split: str, cure: str = "") -> list[Clip]:
@@ -20,17 +14,6 @@ def split_of(clips: Sequence[Clip], split: str, cure: str = "") -> list[Clip]:
         present = ", ".join(sorted({clip.split for clip in clips if clip.split})) or "none"
         raise UserError(f"the manifest has no {split} clips (its splits: {present}){cure}")
     return chosen
-
-
-def readable(backbone: Backbone[Any], settings: TrainSettings, clips: Sequence[Clip], skip_bad: bool) -> list[Clip]:
-    bad = {clip.id for clip in backbone.unreadable(settings, clips, skip_bad)}
-    if bad:
-        log.warning(
-            "left out %d of %d clips that cannot be read: %s", len(bad), len(clips), ", ".join(sorted(bad)[:10])
-        )
-    if len(bad) == len(clips):
-        raise UserError(f"none of the {len(clips)} clips can be read")
-    return [clip for clip in clips if clip.id not in bad]
 
 
 def digest(clips: Sequence[Clip]) -> str:

@@ -1,101 +1,70 @@
-"""`mams evaluate` and `mams caption`."""
+"""`mams evaluate`."""
 
+import hashlib
+import json
 import logging
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
-from mams_patches.backbone import load_backbone
+from mams_patches.data.frame_cache import check_videos
 from mams_patches.data.manifest import Clip, read_manifest
-from mams_patches.data.video import find_videos
 from mams_patches.errors import UserError
 from mams_patches.files import read_record, write_json, write_json_lines
-from mams_patches.models.captioner import mams_of
-from mams_patches.models.captioning import Prediction, predict
-from mams_patches.models.weights import load_exactly
-from mams_patches.runs.checkpoints import Checkpoint, chosen_checkpoint
-from mams_patches.runs.folder import Run
+from mams_patches.models.captioning import Prediction, from_all_ranks, own_share
+from mams_patches.models.options import Routing, Wording, changed
+from mams_patches.models.source import Source
 from mams_patches.scoring import METRICS, score
+from mams_patches.sources import RunSource
 from mams_tools.runs import data
 from mams_tools.runs.launch import check_rank_count, run_on_ranks
-from mams_tools.runs.training import checkout_for, is_finished
 
 log = logging.getLogger(__name__)
 _FORMAT = 1
-Routing = Mapping[str, Any]
-"""Changes to the routing at inference: `module` or `inference_share`."""
-
-
-@dataclass(frozen=True)
-class Inference:
-    """How to run a trained model. None of it changes a caption."""
-
-    checkout: Path | None = None
-    nproc: int = 1
-    decoder: str = "fast"
+_AS_TRAINED = Routing()
+_OWN_WORDS = Wording()
 
 
 def predict_clips(
-    run: Run,
+    source: Source,
     clips: Sequence[Clip],
-    routings: Sequence[Routing],
-    inference: Inference,
-    checkpoint: Checkpoint | None = None,
+    routings: Sequence[Routing] = (_AS_TRAINED,),
+    wording: Wording = _OWN_WORDS,
+    nproc: int = 1,
 ) -> list[list[Prediction]]:
-    """The predictions of `checkpoint`, by default the run's chosen one, under each of `routings`."""
-    for routing in filter(None, routings):
-        if run.mams is None:
-            raise UserError(f"{run.folder} is a baseline and has one module; leave out --module and --small-share")
-        run.mams.updated(**_replacing(routing))
-    check_rank_count(inference.nproc)
-    checkpoint = checkpoint or chosen_checkpoint(run)
-    if not is_finished(run):
-        log.warning("warning: %s has not finished training; using step %d", run.folder, checkpoint.step)
-    inference = replace(inference, checkout=checkout_for(run.backbone, inference.checkout))
-    return run_on_ranks(inference.nproc, _predict_rank, run, checkpoint.weights, clips, routings, inference)
+    """The predictions under each of `routings`."""
+    for routing in routings:
+        source.routed(routing)
+    check_rank_count(nproc)
+    return run_on_ranks(nproc, _predict_rank, source, clips, routings, wording)
 
 
 def _predict_rank(
-    run: Run, weights: Path, clips: Sequence[Clip], routings: Sequence[Routing], inference: Inference
+    source: Source, clips: Sequence[Clip], routings: Sequence[Routing], wording: Wording
 ) -> list[list[Prediction]]:
-    with load_backbone(run.backbone).open(run, inference.checkout) as captioner:
-        load_exactly(captioner.model, weights)
-        captioner.fast = inference.decoder == "fast"
-        results = []
-        for routing in routings:
-            if (mams := mams_of(captioner.model)) is not None and run.mams is not None:
-                mams.config = run.mams.updated(**_replacing(routing))
-            results.append(predict(captioner, clips))
-        return results
+    with source.open() as captioner:
+        return [from_all_ranks(source.predict(captioner, clips, each, wording, own_share())) for each in routings]
 
 
-def _replacing(routing: Routing) -> Routing:
-    return {"module": "auto", "inference_share": None, **routing} if routing else {}
-
-
-def split_clips(run: Run, split: str, manifest: Path | None, skip_bad: bool) -> tuple[list[Clip], int]:
+def split_clips(source: Source, split: str, manifest: Path | None, skip_bad: bool) -> tuple[list[Clip], int]:
     """The readable clips of a split, and how many were left out."""
-    backbone = load_backbone(run.backbone)
-    clips = data.split_of(read_manifest(manifest or run.manifest()), split, "; choose one with --split")
-    usable = data.readable(backbone, backbone.settings(run), clips, skip_bad)
+    run = source.run if isinstance(source, RunSource) else None
+    if (manifest := manifest or (run and run.manifest())) is None:
+        raise UserError(f"{source.name} has no data of its own; give a manifest with --data")
+    clips = data.split_of(read_manifest(manifest), split, "; choose one with --split")
+    usable = source.readable(clips, skip_bad)
+    if run is None and not skip_bad:
+        check_videos(usable, 2, skip_bad)  # A score needs every clip, so a bad one should not show only at the end.
     return usable, len(clips) - len(usable)
 
 
-def file_clips(run: Run, paths: Sequence[Path], skip_bad: bool) -> list[Clip]:
-    """A clip for each video in `paths`, which are files or folders, and for each .npy file of features."""
-    clips = []
-    for path in paths:
-        if path.suffix == ".npy":
-            clips.append(Clip(str(path), None, (), features=path.absolute()))
-        else:
-            clips += [Clip(str(video), None, (), video=video.absolute()) for video in find_videos([path])]
-    backbone = load_backbone(run.backbone)
-    return data.readable(backbone, backbone.settings(run), list({clip.id: clip for clip in clips}.values()), skip_bad)
-
-
 def small_share(predictions: Sequence[Prediction]) -> float:
-    return sum(row["module"] != "large" for row in predictions) / len(predictions)
+    return fmean(row["module"] != "large" for row in predictions)
+
+
+def mean_frames(predictions: Sequence[Prediction]) -> float:
+    return fmean(len(row["frames"]) for row in predictions)
 
 
 def cider_of_each(predictions: Sequence[Prediction], clips: Sequence[Clip]) -> list[float]:
@@ -107,27 +76,31 @@ def cider_of_each(predictions: Sequence[Prediction], clips: Sequence[Clip]) -> l
 
 
 def evaluate(
-    run: Run,
+    source: Source,
     split: str = "test",
     *,
     manifest: Path | None = None,
-    routing: Routing | None = None,
+    routing: Routing = _AS_TRAINED,
+    wording: Wording = _OWN_WORDS,
     metrics: Sequence[str] = METRICS,
     tokenizer: Any = "ptb",
-    inference: Inference | None = None,
+    nproc: int = 1,
     skip_bad: bool = False,
+    out: Path | None = None,
 ) -> dict[str, Any]:
-    """Caption and score a split, and keep both in the run folder."""
+    """Caption and score a split, and keep both in `out`: by default the run's folder, or one named for the model."""
     if unknown := [metric for metric in metrics if metric not in METRICS]:
         raise UserError(f"unknown metric {unknown[0]!r}; choose from {', '.join(METRICS)}")
-    routing = routing or {}
-    clips, skipped = split_clips(run, split, manifest, skip_bad)
-    checkpoint = chosen_checkpoint(run)
-    (predictions,) = predict_clips(run, clips, [routing], inference or Inference(), checkpoint)
-    # Other data or another routing gets its own files, so that it cannot replace the run's own result.
-    other_data = [] if manifest is None or _is_own_manifest(run, manifest) else [data.digest(clips)[:8]]
-    name = "-".join([split, *other_data, *(f"{key}={value}" for key, value in routing.items())])
-    predictions_file = run.folder / "predictions" / f"{name}.jsonl"
+    clips, skipped = split_clips(source, split, manifest, skip_bad)
+    for clip in (clip for clip in clips if not clip.captions):
+        raise UserError(f"{split} clip {clip.id} has no captions to be scored against; add some, or remove it")
+    of_run = source if isinstance(source, RunSource) else None
+    folder = out or (of_run.run.folder if of_run else Path("runs", Path(source.name).resolve().name)).resolve()
+    name = _result_name(source, split, manifest, clips, routing, wording, out is not None)
+    predictions_file, metrics_file = folder / "predictions" / f"{name}.jsonl", folder / "metrics" / f"{name}.json"
+    source.routed(routing)
+    predictions_file.parent.mkdir(parents=True, exist_ok=True)
+    (predictions,) = predict_clips(source, clips, [routing], wording, nproc)
     write_json_lines(predictions_file, predictions)
 
     captions = {row["id"]: row["caption"] for row in predictions}
@@ -138,20 +111,36 @@ def evaluate(
         "format": _FORMAT,
         **{metric: scores.values.get(metric) for metric in METRICS},
         "small_share": small_share(predictions),
+        "mean_frames": mean_frames(predictions),
         "split": split,
         "videos": len(clips),
         "skipped": skipped,
-        "step": checkpoint.step,
+        "step": of_run and of_run.checkpoint.step,
         "tokenizer": scores.tokenizer,
         "notes": list(scores.notes),
     }
-    metrics_file = run.folder / "metrics" / f"{name}.json"
     write_json(metrics_file, _with_earlier_metrics(result, metrics_file))
     return result | {"predictions": str(predictions_file)}
 
 
-def _is_own_manifest(run: Run, manifest: Path) -> bool:
-    return manifest.resolve() in {(run.folder / place).resolve() for place in run.manifests}
+def _result_name(
+    source: Source,
+    split: str,
+    manifest: Path | None,
+    clips: Sequence[Clip],
+    routing: Routing,
+    wording: Wording,
+    is_elsewhere: bool,
+) -> str:
+    """Other data or other options get files of their own, so that they cannot replace a run's own result."""
+    run = source.run if isinstance(source, RunSource) else None
+    own_manifests = {(run.folder / place).resolve() for place in run.manifests} if run else set()
+    parts = [split] if manifest is None or manifest.resolve() in own_manifests else [split, data.digest(clips)[:8]]
+    parts += [f"{key.replace('small_', 'inference_')}={value}" for key, value in changed(routing).items()]
+    others = changed(wording) | {key: getattr(source.loading, key) for key in ("precision", "glance")}
+    if run is None or is_elsewhere or others != {"precision": "auto", "glance": None}:
+        parts.append(hashlib.sha256(json.dumps([source.name, others]).encode()).hexdigest()[:8])
+    return "-".join(parts)
 
 
 def _with_earlier_metrics(result: dict[str, Any], path: Path) -> dict[str, Any]:

@@ -10,10 +10,12 @@ from typing import Any
 from mams_patches.backbone import load_backbone
 from mams_patches.data.manifest import Clip, read_manifest
 from mams_patches.errors import UserError
+from mams_patches.models.source import without
 from mams_patches.runs import checkpoints
+from mams_patches.runs.checkpoints import is_finished
 from mams_patches.runs.folder import Run, is_run, open_run
 from mams_patches.runs.settings import TrainSettings
-from mams_patches.series.checkouts import patched_checkout, upstream_names
+from mams_patches.sources import checkout_for
 from mams_patches.training.engines import check_engine
 from mams_patches.training.run_trainer import RunTrainer, updates_per_epoch
 from mams_tools.runs import data
@@ -22,18 +24,6 @@ from mams_tools.runs.launch import check_rank_count, run_on_ranks
 from mams_tools.runs.planning import Request, check_same_run, make_plan
 
 log = logging.getLogger(__name__)
-
-
-def checkout_for(backbone: str, explicit: Path | None) -> Path | None:
-    if backbone in upstream_names():
-        return patched_checkout(backbone, explicit)
-    if explicit is not None:
-        raise UserError(f"the {backbone} backbone needs no checkout; leave out --checkout")
-    return None
-
-
-def is_finished(run: Run) -> bool:
-    return any(checkpoint.final for checkpoint in checkpoints.list_checkpoints(run))
 
 
 def train(request: Request) -> dict[str, Any]:
@@ -83,7 +73,7 @@ def _clips(name: str, settings: TrainSettings, manifest: Path) -> tuple[list[Cli
         splits[1] = data.split_of(clips, "val", " to choose the checkpoint on; add some, or --set checkpoint=last")
     for clip in (clip for split in splits for clip in split if not clip.captions):
         raise UserError(f"{manifest}: {clip.split} clip {clip.id} has no captions; add some, or remove it")
-    train_clips, val_clips = (split and data.readable(backbone, settings, split, settings.skip_bad) for split in splits)
+    train_clips, val_clips = (without(backbone.unreadable(settings, each, settings.skip_bad), each) for each in splits)
     updates_per_epoch(settings, train_clips)
     return train_clips, val_clips
 

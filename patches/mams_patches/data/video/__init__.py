@@ -2,7 +2,7 @@
 
 from mams_patches.data.video.container import BadVideo
 from mams_patches.data.video.finding import find_videos
-from mams_patches.data.video.reader import Frames, Video, read_frames
+from mams_patches.data.video.reader import Frames, Sample, Video, read_frames, sample_frames
 from mams_patches.data.video.writer import write_video
 
-__all__ = ["BadVideo", "Frames", "Video", "find_videos", "read_frames", "write_video"]
+__all__ = ["BadVideo", "Frames", "Sample", "Video", "find_videos", "read_frames", "sample_frames", "write_video"]

@@ -12,16 +12,22 @@ from mams_patches.data.video.container import check_frame_size
 class PictureMaker:
     """The first frame sets the orientation and, without `size`, the shape, since a stream may change size midway."""
 
-    def __init__(self, path: Path, stream: av.VideoStream, size: int | None) -> None:
-        self._path, self._size = path, size
-        self._pixel_aspect = float(stream.sample_aspect_ratio or 1)
+    def __init__(self, path: Path, pixel_aspect: float, size: int | None) -> None:
+        self._path, self._pixel_aspect, self._size = path, pixel_aspect, size
         self._reformatter = VideoReformatter()
         self._first: tuple[int, int, np.ndarray] | None = None
 
+    def start_with(self, frame: av.VideoFrame) -> None:
+        self._first = *self._shown_size(frame), _display_matrix(frame)
+
+    def _shown_size(self, frame: av.VideoFrame) -> tuple[int, int]:
+        return max(1, round(frame.width * self._pixel_aspect)), frame.height
+
     def __call__(self, frame: av.VideoFrame) -> np.ndarray:
-        width, height = max(1, round(frame.width * self._pixel_aspect)), frame.height
+        width, height = self._shown_size(frame)
         if self._first is None:
-            self._first = width, height, _display_matrix(frame)
+            self.start_with(frame)
+        assert self._first is not None
         if self._size is None:
             width, height, _ = self._first
         else:

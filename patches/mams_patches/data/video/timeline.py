@@ -9,7 +9,7 @@ import av
 import numpy as np
 from av.container import InputContainer
 
-from mams_patches.data.video.container import BadVideo, open_video
+from mams_patches.data.video.container import BadVideo
 from mams_patches.data.video.truncation import is_truncated
 
 _FALLBACK_FPS = 25
@@ -27,6 +27,7 @@ class Timeline:
     keyframes: np.ndarray  # [keyframes, 2]: packet number and stamp
     stamps_identify_frames: bool  # if not, a frame can only be found by counting from the first
     hidden_packets: frozenset[int]  # decoded but not shown: trimmed by an edit list, or before the first keyframe
+    first_packet: tuple[int | None, int]  # its place in the file and its size, by which a rewind is checked
 
     @property
     def duration(self) -> float:
@@ -56,7 +57,7 @@ def packets_of(container: InputContainer, stream: av.VideoStream) -> Iterator[tu
         yield number, packet
 
 
-def scan(path: Path) -> Timeline:
+def scan(path: Path, container: InputContainer, stream: av.VideoStream) -> Timeline:
     stamps, keyframes = array("q"), array("q")
     hidden: set[int] = set()
     unstamped = guessed = cut = False
@@ -64,34 +65,36 @@ def scan(path: Path) -> Timeline:
     latest: int | None = None
     last_length = 0
     first_reset = 0  # the number of frames before the clock first goes back, if it does
-    with open_video(path) as (container, stream):
-        for number, packet in packets_of(container, stream):
-            pts, dts, cut = packet.pts, packet.dts, packet.is_corrupt
-            stamp = dts if pts is None else pts
-            unstamped, guessed = unstamped or stamp is None, guessed or pts is None
-            if dts is not None:
-                if last_dts is not None and dts < last_dts:
-                    first_reset = first_reset or len(stamps)
-                last_dts = dts
-            stamp = stamp or 0
-            if packet.is_keyframe:
-                if not keyframes:
-                    hidden.update(range(number))
-                    del stamps[:]
-                keyframes.extend((number, stamp))
-            if packet.is_discard:
-                hidden.add(number)
-                continue
-            stamps.append(stamp)
-            if latest is None or stamp >= latest:
-                latest, last_length = stamp, packet.duration or 0
-        if cut or is_truncated(path):
-            raise BadVideo(path, "is truncated", "Fetch it again or leave it out.")
-        if not stamps:
-            raise BadVideo(path, "has no frames")
-        tick = float(stream.time_base or 1)
-        nominal_step = 1 / float(stream.guessed_rate or _FALLBACK_FPS)
-        may_reorder = stream.codec_context.has_b_frames
+    first_packet: tuple[int | None, int] = (None, 0)
+    for number, packet in packets_of(container, stream):
+        if number == 0:
+            first_packet = packet.pos, packet.size
+        pts, dts, cut = packet.pts, packet.dts, packet.is_corrupt
+        stamp = dts if pts is None else pts
+        unstamped, guessed = unstamped or stamp is None, guessed or pts is None
+        if dts is not None:
+            if last_dts is not None and dts < last_dts:
+                first_reset = first_reset or len(stamps)
+            last_dts = dts
+        stamp = stamp or 0
+        if packet.is_keyframe:
+            if not keyframes:
+                hidden.update(range(number))
+                del stamps[:]
+            keyframes.extend((number, stamp))
+        if packet.is_discard:
+            hidden.add(number)
+            continue
+        stamps.append(stamp)
+        if latest is None or stamp >= latest:
+            latest, last_length = stamp, packet.duration or 0
+    if cut or is_truncated(path):
+        raise BadVideo(path, "is truncated", "Fetch it again or leave it out.")
+    if not stamps:
+        raise BadVideo(path, "has no frames")
+    tick = float(stream.time_base or 1)
+    nominal_step = 1 / float(stream.guessed_rate or _FALLBACK_FPS)
+    may_reorder = stream.codec_context.has_b_frames
 
     shown = np.frombuffer(stamps, dtype=np.int64)
     reordered = bool((shown[1:] < shown[:-1]).any())
@@ -103,7 +106,11 @@ def scan(path: Path) -> Timeline:
     if unstamped or backwards or (len(shown) > 1 and shown[0] == shown[-1]):
         # The clock is of no use, so the frames are spaced evenly.
         seconds = nominal_step if unstamped else step * tick
-        return Timeline(np.arange(len(shown)) * 1000, seconds / 1000, 1000, keys, False, frozenset(hidden))
+        return Timeline(
+            np.arange(len(shown)) * 1000, seconds / 1000, 1000, keys, False, frozenset(hidden), first_packet
+        )
     # AVI stamps packets in file order even where the codec shows them in another.
     identify = not guessed and (reordered or not may_reorder) and not (shown[1:] == shown[:-1]).any()
-    return Timeline(shown, tick, last_length if last_length > 0 else step, keys, identify, frozenset(hidden))
+    return Timeline(
+        shown, tick, last_length if last_length > 0 else step, keys, identify, frozenset(hidden), first_packet
+    )

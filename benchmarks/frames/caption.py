@@ -1,0 +1,58 @@
+"""Caption one split with each module, and with evenly spaced frames. `report.py` scores what this writes.
+
+    python benchmarks/frames/caption.py MANIFEST test benchmarks/frames/test.json [VARIANT...]
+
+It goes on where it stopped. A frame is encoded once for all variants, and kept in the cache.
+"""
+
+import hashlib
+import json
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors.torch import load_file, save_file
+
+from mams_core import Mams
+from mams_patches.data.manifest import read_manifest
+from mams_patches.files import atomic_path, cache_dir, write_text
+from mams_patches.models.captioning import each_prediction
+from mams_patches.models.options import Loading
+from mams_patches.smolvlm.pretrained import SmolVlm
+
+VARIANTS = {
+    **{f"small-{frames}": {"module": f"small-{frames}"} for frames in (1, 2, 4)},
+    "large": {"module": "large"},
+    **{f"even-{n}": {"module": "small", "small_frames": n, "glance_selection": "even"} for n in (1, 2, 3, 4)},
+}
+
+
+def remembered(compute: Callable[[], torch.Tensor], pixels: np.ndarray, kind: str) -> torch.Tensor:
+    entry = cache_dir() / "benchmarks" / kind / f"{hashlib.sha256(pixels.tobytes()).hexdigest()[:32]}.safetensors"
+    if not entry.exists():
+        with atomic_path(entry) as partial:
+            save_file({"value": compute().contiguous()}, partial)
+    return load_file(entry)["value"]
+
+
+def main(manifest: Path, split: str, out: Path, names: list[str]) -> None:
+    clips = [clip for clip in read_manifest(manifest) if clip.split == split]
+    source = SmolVlm(SmolVlm.default_name, Loading())
+    captioner = source.captioner
+    encoder, glance = captioner.encoder, captioner.glance
+    captioner.glance = lambda pixels: remembered(lambda: glance(pixels), pixels.numpy(), "glances")
+    captioner.encoder = lambda frames: torch.cat(
+        [remembered(lambda frame=frame: encoder([frame]), frame, f"tokens-{captioner.precision}") for frame in frames]
+    )
+    results = json.loads(out.read_bytes()) if out.exists() else {}
+    for name in (name for name in names or VARIANTS if name not in results):
+        captioner.model.mams = Mams(captioner.adapter, source.config.updated(**VARIANTS[name]))
+        rows = each_prediction(captioner, clips)
+        results[name] = {row["id"]: [round(row["score"], 6), row["caption"]] for row in rows}
+        write_text(out, json.dumps(results) + "\n")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), sys.argv[2], Path(sys.argv[3]), sys.argv[4:])

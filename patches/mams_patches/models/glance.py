@@ -1,0 +1,52 @@
+"""The glances: embeddings of a frame that cost a small part of encoding it."""
+
+import torch
+from torch import Tensor, nn
+
+from mams_patches.errors import UserError
+from mams_patches.models.hub import load_pretrained, model_folder, read_model_json
+
+THUMBNAIL, DINO = "thumbnail", "facebook/dinov2-small"
+SIDE = 112
+"""The pixels that a glance needs at most."""
+_THUMBNAIL_SIDE = 8
+_DINO_MEAN, _DINO_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+def thumbnail(pictures: Tensor) -> Tensor:
+    """[..., 192] from `pictures` [..., 3, H, W] whose mid-grey is near 0. It needs no weights."""
+    small = nn.functional.adaptive_avg_pool2d(pictures.flatten(0, -4).float(), _THUMBNAIL_SIDE)
+    return small.flatten(1).unflatten(0, pictures.shape[:-3])
+
+
+class ThumbnailGlance:
+    def __call__(self, pixels: Tensor) -> Tensor:
+        return thumbnail(pixels.movedim(-1, -3) - 127.5)
+
+
+class DinoGlance:
+    """DINOv2's class token. It stays in fp32, so that a video's route does not depend on the precision."""
+
+    def __init__(self, source: str, device: torch.device) -> None:
+        from transformers import Dinov2Model
+
+        folder = model_folder(source)
+        if (kind := read_model_json(folder / "config.json").get("model_type")) != "dinov2":
+            raise UserError(f"{source} is a {kind} model; the glance must be a DINOv2 one, or {THUMBNAIL}")
+        self.model = load_pretrained(Dinov2Model, folder, dtype=torch.float32).to(device)
+
+    def __call__(self, pixels: Tensor) -> Tensor:
+        scaled = pixels.flatten(0, -4).to(self.model.device) / 255
+        normalised = (scaled - scaled.new_tensor(_DINO_MEAN)) / scaled.new_tensor(_DINO_STD)
+        tokens: Tensor = self.model(normalised.movedim(-1, 1)).pooler_output
+        return tokens.unflatten(0, pixels.shape[:-3])
+
+
+def load_glance(source: str, device: torch.device) -> ThumbnailGlance | DinoGlance:
+    """A function from uint8 [..., H, W, 3] to embeddings [..., G]."""
+    if source == THUMBNAIL:
+        return ThumbnailGlance()
+    try:
+        return DinoGlance(source, device)
+    except UserError as error:
+        raise UserError(f"{error}. That model is the --glance, and `--glance {THUMBNAIL}` needs none") from error

@@ -1,0 +1,68 @@
+"""Pretrained models, from a folder or the Hugging Face hub."""
+
+import contextlib
+import json
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import errors, snapshot_download
+from safetensors import SafetensorError
+
+from mams_patches.errors import UserError
+
+log = logging.getLogger(__name__)
+_MODEL_FILES = ("*.json", "*.safetensors")
+
+
+def model_folder(source: str, files: Sequence[str] = _MODEL_FILES) -> Path:
+    """The folder `source`, or the cached `files` of that hub model. The hub is asked only if some are missing."""
+    if Path(source).is_dir():
+        return Path(source)
+    with contextlib.suppress(OSError, ValueError):
+        cached = Path(snapshot_download(source, allow_patterns=list(files), local_files_only=True))
+        if all(any(cached.glob(pattern)) for pattern in files):
+            return cached
+    try:
+        if files is _MODEL_FILES:
+            log.info("downloading %s; this happens once", source)
+        return Path(snapshot_download(source, allow_patterns=list(files)))
+    except (errors.HFValidationError, errors.RepositoryNotFoundError):
+        raise UserError(
+            f"{source} is no folder, and no model that the Hugging Face hub gives you. "
+            "Check the name; a private or gated model needs `hf auth login`"
+        ) from None
+    except Exception as error:  # The hub raises its own, its HTTP client's and built-in errors.
+        cause = str(error.__cause__ or error).strip().partition("\n")[0].partition(". ")[0]
+        raise UserError(
+            f"{source} is not on this machine, and could not be downloaded ({cause}). Where there is a network, run "
+            f"`hf download {source} --local-dir FOLDER`; then copy FOLDER here and give it in place of the name"
+        ) from error
+
+
+def read_model_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except FileNotFoundError:
+        raise UserError(f"{path.parent} has no {path.name}; give a model's whole folder") from None
+    except (ValueError, TypeError) as error:
+        raise UserError(f"{path} is not a JSON object: {error}") from None
+
+
+def load_pretrained(kind: Any, folder: Path, **options: Any) -> Any:
+    """`kind.from_pretrained` without its chatter, and an error where it would leave a tensor random."""
+    from transformers.utils import logging as display
+
+    with contextlib.ExitStack() as quiet:
+        quiet.callback(display.set_verbosity, display.get_verbosity())
+        display.set_verbosity_error()
+        without_bar = display.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
+        quiet.callback(display.set_tqdm_hook, without_bar)
+        try:
+            model, loading = kind.from_pretrained(folder, trust_remote_code=False, output_loading_info=True, **options)
+        except (OSError, RuntimeError, ValueError, SafetensorError) as error:
+            raise UserError(f"cannot load the weights in {folder}: {str(error).splitlines()[0]}") from error
+    if missing := sorted(loading["missing_keys"]):
+        raise UserError(f"{folder} lacks {len(missing)} of the model's tensors, such as {missing[0]}")
+    return model.eval().requires_grad_(False)

@@ -1,0 +1,71 @@
+"""What a caller may choose when captioning. It does not import torch, so the command line can use it."""
+
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+from mams_patches.errors import UserError
+
+Precision = Literal["auto", "fp32", "bf16", "fp16", "int8"]
+Detail = Literal["brief", "full"]
+Decoder = Literal["fast", "upstream"]
+
+
+@dataclass(frozen=True)
+class Loading:
+    """How a model is built."""
+
+    device: str = "auto"
+    precision: Precision = "auto"
+    glance: str | None = None
+    checkout: Path | None = None
+    decoder: Decoder = "fast"
+
+    def __post_init__(self) -> None:
+        _require_one_of("precision", self.precision, get_args(Precision))
+        _require_one_of("decoder", self.decoder, get_args(Decoder))
+
+
+@dataclass(frozen=True)
+class Wording:
+    """How a caption is written. None leaves it to the model."""
+
+    detail: Detail | None = None
+    prompt: str | None = None
+    max_tokens: int | None = None
+    beams: int | None = None
+
+    def __post_init__(self) -> None:
+        _require_one_of("detail", self.detail or "brief", get_args(Detail))
+        if self.prompt is not None and not self.prompt.strip():
+            raise UserError("the prompt is empty; write one, or leave it out")
+        for name, count in (("max_tokens", self.max_tokens), ("beams", self.beams)):
+            if count is not None and (type(count) is not int or count < 1):
+                raise UserError(f"{name} must be a whole number above 0, not {count!r}")
+
+    def refuse_all_but(self, *taken: str) -> None:
+        for name in sorted(changed(self).keys() - set(taken)):
+            raise UserError(f"this model's training fixed how it writes; leave out --{name.replace('_', '-')}")
+
+
+@dataclass(frozen=True)
+class Routing:
+    """A change to the model's own routing."""
+
+    module: str | None = None
+    small_share: float | None = None
+    budget: float | None = None
+
+    def __post_init__(self) -> None:
+        if len(given := [f"--{name.replace('_', '-')}" for name in changed(self)]) > 1:
+            raise UserError(f"{given[0]} and {given[1]} both decide the routing; give only one")
+
+
+def changed(options: Loading | Wording | Routing) -> dict[str, Any]:
+    """The fields that are not at their defaults."""
+    return {each.name: value for each in fields(options) if (value := getattr(options, each.name)) != each.default}
+
+
+def _require_one_of(name: str, value: object, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise UserError(f"{name} must be {' or '.join(choices)}, not {value!r}")

@@ -1,0 +1,52 @@
+"""Where a model captions, and in which number format."""
+
+import logging
+import platform
+
+import torch
+
+from mams_patches import ranks
+from mams_patches.errors import UserError
+
+log = logging.getLogger(__name__)
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "auto":
+        return ranks.device()
+    try:
+        torch.zeros(1, device=name).item()
+    except (RuntimeError, AssertionError, ImportError) as error:  # torch raises each, for one device or another.
+        cause = str(error).partition("\n")[0].partition(". ")[0]
+        raise UserError(f"the device {name!r} cannot be used ({cause}); try cpu, cuda, cuda:N or mps") from None
+    return torch.device(name)
+
+
+def choose_precision(name: str, device: torch.device) -> str:
+    """`auto` is the fastest that the hardware has."""
+    if name == "auto":
+        return "int8" if device.type == "cpu" and _cpu_has_int8() else native_precision(device)
+    if name == "int8" and device.type != "cpu":
+        raise UserError(f"int8 runs on a CPU only; on {device} choose bf16, fp16 or fp32")
+    if name == "int8" and not _cpu_has_int8():
+        log.warning("warning: this CPU lacks AVX-512 VNNI, so int8 may be much slower than fp32")
+    return name
+
+
+def native_precision(device: torch.device) -> str:
+    """The narrowest floats that the hardware computes with, and does not merely emulate."""
+    if device.type == "cpu":
+        on_arm = platform.machine() == "aarch64" and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+        return "bf16" if on_arm or torch.cpu._is_avx512_bf16_supported() else "fp32"
+    return "bf16" if device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+
+
+def float_type(precision: str, device: torch.device) -> torch.dtype:
+    """Under int8, that of everything but the encoder's linear layers."""
+    return DTYPES[native_precision(device) if precision == "int8" else precision]
+
+
+def _cpu_has_int8() -> bool:
+    """Without these instructions, torch does not hand an int8 product to oneDNN."""
+    return bool(torch.cpu._is_vnni_supported())

@@ -1,0 +1,67 @@
+"""SmolVLM for the commands and the Python API. It needs no run."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+
+import numpy as np
+
+from mams_core import MamsConfig
+from mams_patches.data.frame_cache import check_videos, video_of
+from mams_patches.data.manifest import Clip
+from mams_patches.data.video import sample_frames
+from mams_patches.errors import UserError
+from mams_patches.models import glance
+from mams_patches.models.hub import model_folder
+from mams_patches.models.options import Loading, Routing, Wording
+from mams_patches.models.source import Pretrained
+from mams_patches.smolvlm.adapter import FRAMES, MAX_TOKENS
+from mams_patches.smolvlm.captioner import SmolVlmCaptioner
+from mams_patches.smolvlm.prompt import QUESTIONS
+
+SMALL_FRAMES = (1, 2, 4)
+# λ for each glance. docs/captioning.md says how they were chosen.
+_DINO_COVERAGE, _THUMBNAIL_COVERAGE = 0.85, 0.9
+
+
+class SmolVlm(Pretrained):
+    backbone = "smolvlm"
+    default_name = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+    stock_wording = Wording("full", QUESTIONS["brief"], MAX_TOKENS["brief"])
+
+    def __init__(self, name: str, loading: Loading) -> None:
+        super().__init__(name, loading)
+        coverage = _THUMBNAIL_COVERAGE if loading.glance == glance.THUMBNAIL else _DINO_COVERAGE
+        self.config: MamsConfig = MamsConfig.for_method(
+            "mams-glance", small_frames=SMALL_FRAMES, glance_selection="spans", coverage=coverage
+        )
+
+    @functools.cached_property
+    def captioner(self) -> SmolVlmCaptioner:
+        return SmolVlmCaptioner(model_folder(self.name), self.config, self.loading)
+
+    def open(self) -> AbstractContextManager[SmolVlmCaptioner]:
+        return contextlib.nullcontext(self.captioner)
+
+    def routed(self, routing: Routing) -> MamsConfig | None:
+        if routing.small_share is not None:
+            raise UserError(f"--small-share needs a run's training clips; for {self.name}, use --budget")
+        return super().routed(routing)
+
+    def unreadable(self, clips: Sequence[Clip], skip_bad: bool) -> list[Clip]:
+        for clip in (clip for clip in clips if clip.video is None):
+            raise UserError(f"{clip.id} has no video, which {self.backbone} reads; only a univl run reads features")
+        return check_videos(clips, 2, skip_bad=True) if skip_bad else []
+
+    def pictures(self, clip: Clip) -> np.ndarray:
+        sample = sample_frames(video_of(clip), FRAMES, start=clip.start, end=clip.end)
+        return sample.pixels(range(len(sample.times)), glance.SIDE)
+
+    def stock(self) -> Callable[[Clip], tuple[str, int]]:
+        from mams_patches.smolvlm.stock import Stock  # It needs packages that nothing else does.
+
+        return Stock(model_folder(self.name), self.loading)
+
+
+PRETRAINED = SmolVlm

@@ -1,0 +1,42 @@
+"""The text around a video's tokens. The model was trained on exactly these words, which its processor also writes."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+from pathlib import Path
+
+from tokenizers import Tokenizer
+
+from mams_patches.errors import UserError
+
+QUESTIONS = {"brief": "What is happening? Answer briefly.", "full": "Describe this video in detail."}
+_COUNTS = ("one", "two", "three", "four", "five", "six", "seven", "eight")
+
+
+class Prompter:
+    def __init__(self, folder: Path, tokens_per_frame: int) -> None:
+        try:
+            self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        except Exception as error:  # The library raises nothing narrower.
+            raise UserError(f"cannot read {folder / 'tokenizer.json'}: {error}") from None
+        self.tokenizer.no_padding()
+        self.tokenizer.no_truncation()
+        self.frame = f"<fake_token_around_image><global-img>{'<image>' * tokens_per_frame}<fake_token_around_image>"
+
+    def ids(self, times: Sequence[float], duration: float, question: str) -> list[int]:
+        """For frames at `times` in a video of `duration`, both in seconds."""
+        length = timedelta(seconds=int(duration))
+        opening = f"You are provided the following series of {_COUNTS[len(times) - 1]} frames from a {length} "
+        frames = (f"\nFrame from {int(time // 60):02d}:{int(time % 60):02d}:{self.frame}" for time in times)
+        return [
+            *self._encode(f"<|im_start|>User: {opening}[H:MM:SS] video.\n{''.join(frames)}"),
+            *self._encode(f"\n\n{question}", as_text=True),
+            *self._encode("<end_of_utterance>\nAssistant:"),
+        ]
+
+    def text(self, ids: Sequence[int]) -> str:
+        return str(self.tokenizer.decode(list(ids), skip_special_tokens=True))
+
+    def _encode(self, text: str, as_text: bool = False) -> list[int]:
+        """`as_text` spells out what looks like a special token, so that a user's `<image>` is not taken for one."""
+        self.tokenizer.encode_special_tokens = as_text
+        return list(self.tokenizer.encode(text, add_special_tokens=False).ids)

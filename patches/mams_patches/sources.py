@@ -1,0 +1,115 @@
+"""Finding the model that a name stands for: a run, a folder, or a model on the hub."""
+
+import contextlib
+import functools
+import importlib
+import logging
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from mams_patches import ranks
+from mams_patches.backbone import load_backbone, packages_with
+from mams_patches.data.frame_cache import for_each_video
+from mams_patches.data.manifest import Clip
+from mams_patches.errors import UserError
+from mams_patches.models.captioner import Captioner
+from mams_patches.models.hub import model_folder, read_model_json
+from mams_patches.models.options import Loading
+from mams_patches.models.precision import DTYPES, choose_device
+from mams_patches.models.source import Pretrained, Source
+from mams_patches.models.weights import load_exactly
+from mams_patches.runs.checkpoints import Checkpoint, chosen_checkpoint, is_finished
+from mams_patches.runs.folder import RECORD, Run, is_run, open_run
+from mams_patches.series.checkouts import patched_checkout, upstream_names
+
+log = logging.getLogger(__name__)
+DEFAULT_BACKBONE = "smolvlm"
+
+
+def find_source(name: str | None, loading: Loading) -> Source:
+    """Without a name, the default pretrained model."""
+    if name is not None and is_run(Path(name)):
+        return RunSource(open_run(Path(name)), loading)
+    if name is None:
+        return pretrained_source(DEFAULT_BACKBONE, None, loading)
+    if Path(name).exists() and not (Path(name) / "config.json").is_file():
+        raise UserError(f"{name} is neither a run, which has a {RECORD}, nor a model's folder, with a config.json")
+    kind = read_model_json(model_folder(name, ["config.json"]) / "config.json").get("model_type")
+    if kind not in (known := packages_with("pretrained")):
+        raise UserError(f"{name} is a {kind} model, and only {', '.join(known)} captions without a run of `mams train`")
+    return pretrained_source(kind, name, loading)
+
+
+def pretrained_source(backbone: str, name: str | None, loading: Loading) -> Pretrained:
+    kind: type[Pretrained] = importlib.import_module(f"mams_patches.{backbone}.pretrained").PRETRAINED
+    return kind(name or kind.default_name, loading)
+
+
+def checkout_for(backbone: str, explicit: Path | None) -> Path | None:
+    if backbone in upstream_names():
+        return patched_checkout(backbone, explicit)
+    if explicit is not None:
+        raise UserError(f"the {backbone} backbone needs no checkout; leave out --checkout")
+    return None
+
+
+class RunSource(Source):
+    """A checkpoint of a run, by default its chosen one. It captions in fp32 unless told otherwise."""
+
+    def __init__(self, run: Run, loading: Loading | None = None, checkpoint: Checkpoint | None = None) -> None:
+        loading = loading or Loading()
+        if loading.glance is not None or loading.precision == "int8":
+            option = "--precision int8" if loading.glance is None else "--glance"
+            raise UserError(f"{option} is for a pretrained model, and {run.folder} is a run")
+        self.run, self.loading, self.checkpoint = run, loading, checkpoint or chosen_checkpoint(run)
+        self.name, self.backbone, self.config = str(run.folder), run.backbone, run.mams
+        self._backbone = load_backbone(run.backbone)
+        self._settings, self.reads = self._backbone.settings(run), self._backbone.reads
+        self._checkout = checkout_for(run.backbone, loading.checkout)
+        self.stays_open = self._checkout is None
+        self._kept: Captioner | None = None
+        if not is_finished(run):
+            log.warning("warning: %s has not finished training; using step %d", run.folder, self.checkpoint.step)
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        """Each rank builds its own model."""
+        return RunSource, (self.run, self.loading, self.checkpoint)
+
+    @contextlib.contextmanager
+    def open(self) -> Iterator[Captioner]:
+        if self._kept is not None:
+            yield self._kept
+            return
+        device = choose_device(self.loading.device)
+        if self._checkout is not None:
+            ranks.start_process_group()  # Upstream's scripts ask for their rank.
+        with contextlib.ExitStack() as stack:
+            with torch.random.fork_rng(devices=[]):  # Building a model seeds torch, whose generator is the caller's.
+                captioner = stack.enter_context(self._backbone.open(self.run, self._checkout))
+            load_exactly(captioner.model, self.checkpoint.weights)
+            captioner.model.to(device)
+            captioner.fast = self.loading.decoder == "fast"
+            captioner.times = functools.partial(self._backbone.times, self._settings)
+            if self.loading.precision in ("bf16", "fp16"):
+                captioner.autocast = functools.partial(torch.autocast, device.type, DTYPES[self.loading.precision])
+            self._kept = captioner if self.stays_open else None
+            yield captioner
+
+    def unreadable(self, clips: Sequence[Clip], skip_bad: bool) -> list[Clip]:
+        if skip_bad or self.reads == "features" or any(clip.video is None for clip in clips):
+            return self._backbone.unreadable(self._settings, clips, skip_bad)
+
+        def check(clip: Clip) -> None:
+            """This finds nearly every bad file, and without decoding it a second time."""
+            self._backbone.times(self._settings, clip)
+
+        return for_each_video(check, clips, self._settings.workers, skip_bad, "Checking")
+
+    def pictures(self, clip: Clip) -> np.ndarray | None:
+        return self._backbone.pictures(self._settings, clip)
+
+    def describe(self) -> str:
+        return f"{self.run.method} on {self.backbone}, {self.run.size} size, seed {self.run.seed}"

@@ -1,0 +1,103 @@
+"""The commands without a run."""
+
+import json
+import math
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from mams_tools.bench import real_clips
+from support.commands import Page, refusal
+
+
+@pytest.fixture
+def chosen(folder):
+    return ("--model", folder, "--glance", "thumbnail", "--precision", "fp32")
+
+
+def test_caption_prints_a_line_a_video_with_its_module_and_times(command, chosen, model, videos):
+    two = model.caption(videos["two"])
+    first, second = command("caption", videos["two"], videos["still"], *chosen).removesuffix("\n").split("\n")
+    assert first == f"{videos['two']}: {two.text}  [small-2 module, frames at {two.times[0]}, {two.times[1]} s]"
+    assert re.search(r"\[small-1 module, frame at \d+\.0 s\]$", second)
+
+
+def test_every_option_of_caption_reaches_the_model(command, chosen, model, videos):
+    def row(*options):
+        return json.loads(command("caption", videos["four"], *chosen, *options, "--json"))["captions"][0]
+
+    assert row().keys() == {"id", "video", "caption", "module", "frames", "times", "significance", "score", "threshold"}
+    options = [{}, {"detail": "full"}, {"prompt": "Who?"}, {"max_tokens": 3}, {"beams": 4}, {"budget": 1}]
+    captions = [row(*(f"--{key.replace('_', '-')}={value}" for key, value in each.items())) for each in options]
+    assert [each["caption"] for each in captions] == [model.caption(videos["four"], **each).text for each in options]
+    assert len({each["caption"] for each in captions}) == len(options)
+    assert [row("--module", name)["module"] for name in ("small", "small-2", "large")] == [
+        "small-4",
+        "small-2",
+        "large",
+    ]
+
+
+def test_evaluate_keeps_each_result_apart(command, chosen, manifest, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    common = ("evaluate", *chosen, "--metrics", "cider", "--tokenizer", "python", "--json")
+    assert "give a manifest with --data" in refusal(command, *common)
+    results = [
+        json.loads(command(*common, "--data", manifest, *options)) for options in ((), ("--budget", 1), ("--beams", 2))
+    ]
+    assert [(each["videos"], each["mean_frames"], each["small_share"]) for each in results[:2]] == [
+        (4, 3.75, 0.75),
+        (4, 1, 1),
+    ]
+    files = {Path(each["predictions"]) for each in results}
+    assert len(files) == 3 and all(file.is_relative_to(tmp_path / "runs") and file.is_file() for file in files)
+
+
+def test_explain_shows_each_frames_time_and_what_the_numbers_mean(command, chosen, videos, manifest, tmp_path):
+    command("explain", videos["two"], *chosen, "--out", tmp_path / "page.html")
+    page = Page(tmp_path / "page.html")
+    assert re.findall(r"(\d+)\.0 s", page.text) == [str(2 * frame) for frame in range(8)]
+    assert sum(attributes.get("class") == "kept" for _, attributes in page.tags) == 2
+    assert "a quick glance" in page.text
+    command("explain", *chosen, "--data", manifest, "--out", tmp_path / "page.html")
+    assert "3.8 frames on average" in Page(tmp_path / "page.html").text
+    assert "name the videos" in refusal(command, "explain", *chosen, "--out", tmp_path / "page.html")
+
+
+def test_bench_compares_with_stock_and_with_even_frames_at_our_count(command, chosen, model, manifest, monkeypatch):
+    def in_this_process(source, variant, clips):
+        return real_clips.measure(type(source)(source.name, variant.loading), variant, clips)
+
+    monkeypatch.setattr(real_clips, "_in_own_process", in_this_process)  # Nine processes would take a minute to start.
+    result = json.loads(command("bench", "--backbone", "smolvlm", *chosen, "--data", manifest, "--videos", 3, "--json"))
+    variants = result["variants"]
+    assert {name: 3 * each["frames"] for name, each in variants.items()} == {
+        "stock": 24,
+        "large": 24,
+        "even": 7,
+        "ours": 7,
+    }
+    assert result["speedup"] == variants["stock"]["seconds"]["median"] / variants["ours"]["seconds"]["median"]
+    assert math.prod(lever["factor"] for lever in result["levers"].values()) == pytest.approx(result["speedup"])
+    assert "real clips" in refusal(command, "bench", "--backbone", "smolvlm")
+    assert "--data does nothing" in refusal(command, "bench", "--backbone", "git", "--data", manifest)
+
+
+def test_without_a_network_or_a_copy_the_error_says_how_to_get_one(mams, videos, tmp_path):
+    offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)}
+    (line,) = mams("caption", videos["still"], env=offline, status=2).stderr.splitlines()[-1:]
+    assert "hf download HuggingFaceTB/SmolVLM2-256M-Video-Instruct --local-dir" in line
+
+
+def test_make_caption_passes_any_file_name_as_it_is(tmp_path):
+    (tmp_path / "bin").mkdir()
+    for name, script in (("python", ""), ("mams", 'printf "%s|" "$@"')):
+        (tmp_path / "bin" / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / "bin" / name).chmod(0o755)
+    name = '-my "clip\'s" $(shell echo x) $HOME `id`.mp4'
+    command = ["make", "--silent", "--no-print-directory", "caption", f"VENV={tmp_path}", f"VIDEO={name}"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, check=True)
+    assert done.stdout == f"caption|--|{name}|"

@@ -1,0 +1,139 @@
+"""A loaded model, and its captions."""
+
+import os
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack, overload
+
+from mams.inputs import Video, array_clip, file_clips, is_one_video
+from mams_patches.data.manifest import Clip
+from mams_patches.errors import UserError, exit_status
+from mams_patches.models.options import Decoder, Detail, Loading, Precision, Routing, Wording
+
+if TYPE_CHECKING:
+    from mams_patches.models.source import Source
+
+
+@dataclass(frozen=True)
+class Caption:
+    text: str
+    video: Path | None
+    """None for an array."""
+    module: str
+    frames: list[int]
+    """The frames that were read, counted from 0 among those that were sampled."""
+    times: list[float] | None
+    """When they appear, in seconds. None for a model that reads features."""
+    significance: list[float] | None
+    """A score for each sampled frame. Like the next two, it is None for a baseline."""
+    score: float | None = None
+    threshold: float | None = None
+
+    def __str__(self) -> str:
+        return self.text
+
+
+class Options(TypedDict, total=False):
+    """As the options of `mams caption`. `fps` is an array's frames a second, 1 by default."""
+
+    detail: Detail | None
+    prompt: str | None
+    max_tokens: int | None
+    beams: int | None
+    module: str | None
+    budget: float | None
+    small_share: float | None
+    skip_bad: bool
+    fps: float
+
+
+class Model:
+    """`load` makes one. Use it from one thread at a time."""
+
+    def __init__(self, source: "Source") -> None:
+        self._source = source
+
+    def __repr__(self) -> str:
+        return f"<mams.Model {self._source.name}: {self._source.describe()}>"
+
+    @overload
+    def caption(self, videos: Video, /, **options: Unpack[Options]) -> Caption: ...  # type: ignore[overload-overlap]
+    @overload
+    def caption(self, videos: Iterable[Video], /, **options: Unpack[Options]) -> list[Caption]: ...
+    def caption(self, videos: Any, /, **options: Unpack[Options]) -> Caption | list[Caption]:
+        """One caption for a path or an array of frames; a list for a list of them, which may name folders."""
+        if not is_one_video(videos):
+            return list(self.stream(videos, **options))
+        if isinstance(videos, str | os.PathLike) and Path(videos).is_dir():
+            raise UserError(f"{videos} is a folder; put it in a list to get a list of captions")
+        (caption,) = self.stream([videos], **options)
+        return caption
+
+    def stream(self, videos: Video | Iterable[Video], /, **options: Unpack[Options]) -> Iterator[Caption]:
+        """The same captions in the same order, each as soon as it is made."""
+        for name in sorted(options.keys() - Options.__annotations__.keys()):
+            raise TypeError(f"unknown option {name!r}; choose from {', '.join(Options.__annotations__)}")
+        get, source = options.get, self._source
+        wording = Wording(get("detail"), get("prompt"), get("max_tokens"), get("beams"))
+        routing = Routing(get("module"), get("small_share"), get("budget"))
+        with tempfile.TemporaryDirectory() as temporary, _as_user_errors():
+            source.routed(routing)
+            clips, arrays = _clips(videos, Path(temporary), get("fps", 1.0))
+            if not clips:
+                return
+            clips = source.readable(clips, get("skip_bad", False))
+            with source.open() as captioner:
+                rows = source.predict(captioner, clips, routing, wording)
+                # The caller's code must not run while upstream's script has the working folder and stdout.
+                made = rows if source.stays_open else list(rows)
+            for row in made:
+                name = row.pop("id")
+                yield Caption(text=row.pop("caption"), video=None if name in arrays else Path(name), **row)
+
+
+def load(
+    name: str | os.PathLike[str] | None = None,
+    *,
+    device: str = "auto",
+    precision: Precision = "auto",
+    glance: str | os.PathLike[str] | None = None,
+    checkout: str | os.PathLike[str] | None = None,
+    decoder: Decoder = "fast",
+) -> Model:
+    """A hub name, a model's folder or a run; by default SmolVLM2-256M. The rest are as in `mams caption`."""
+    from mams_patches.sources import find_source  # It imports torch, which takes seconds.
+
+    folder = None if checkout is None else Path(checkout)
+    loading = Loading(str(device), precision, None if glance is None else os.fspath(glance), folder, decoder)
+    with _as_user_errors():
+        source = find_source(None if name is None else os.fspath(name), loading)
+        if source.stays_open:
+            with source.open():
+                pass
+    return Model(source)
+
+
+def _clips(videos: Any, folder: Path, fps: float) -> tuple[list[Clip], set[str]]:
+    """The clips, and the ids of those that came from arrays."""
+    clips, arrays = [], set()
+    for index, video in enumerate([videos] if is_one_video(videos) else videos):
+        if isinstance(video, str | os.PathLike):
+            clips += file_clips([Path(video)])
+        else:
+            clips.append(array_clip(video, folder / f"array {index}", fps))
+            arrays.add(clips[-1].id)
+    return clips, arrays
+
+
+@contextmanager
+def _as_user_errors() -> Iterator[None]:
+    """So that a caller has one exception to catch, and need not know of `mams_core.ConfigError`."""
+    try:
+        yield
+    except ValueError as error:
+        if exit_status(error) is None:
+            raise
+        raise UserError(str(error)) from error

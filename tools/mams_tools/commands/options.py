@@ -1,0 +1,57 @@
+"""The options that several commands share."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+from mams_patches.errors import UserError
+from mams_patches.models.options import Decoder, Detail, Precision
+from mams_patches.runs.settings import parse_value
+
+ModelOption = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="A hub name, a model's folder or a run. Default: SmolVLM2-256M-Video-Instruct."),
+]
+DeviceOption = Annotated[str, typer.Option(help="cpu, cuda, cuda:N or mps. auto takes a CUDA GPU if there is one.")]
+PrecisionOption = Annotated[Precision, typer.Option(help="auto: the hardware's fastest; fp32 for a run.")]
+GlanceOption = Annotated[
+    str | None, typer.Option(metavar="NAME", help="What chooses the frames: a DINOv2 model, or thumbnail.")
+]
+CheckoutOption = Annotated[Path | None, typer.Option(help="The upstream checkout; an unpatched one is copied.")]
+DecoderOption = Annotated[Decoder, typer.Option(help="For upstream backbones. Both give the same captions.")]
+
+ModuleOption = Annotated[str | None, typer.Option(help="Send every video to this module: small, small-N or large.")]
+BudgetOption = Annotated[float | None, typer.Option(metavar="N", help="Read at most N frames a video on average.")]
+ShareOption = Annotated[float | None, typer.Option(min=0, max=1, help="Send about this share to the small module.")]
+
+DetailOption = Annotated[Detail | None, typer.Option(help="One sentence (default), or a description.")]
+PromptOption = Annotated[str | None, typer.Option(metavar="TEXT", help="What to ask about each video.")]
+MaxTokensOption = Annotated[int | None, typer.Option(min=1, help="Default: 48, or 256 for a full description.")]
+BeamsOption = Annotated[int | None, typer.Option(min=1, help="Default: 1, or the run's.")]
+
+SkipBadFlag = Annotated[bool, typer.Option("--skip-bad", help="Leave out and count unreadable videos.")]
+SetOption = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any configuration field.")]
+SplitOption = Annotated[Literal["train", "val", "test"], typer.Option()]
+DataOption = Annotated[Path | None, typer.Option(help="A manifest, if not the one that the run trained on.")]
+
+
+def model_and_videos(paths: Sequence[Path] | None, model: str | None) -> tuple[str | None, list[Path]]:
+    """The first path is the model when it is a run."""
+    first, *rest = paths or [None]
+    if first is None or not (first / "run.json").is_file():
+        return model, list(paths or ())
+    if model is not None:
+        raise UserError(f"the run {first} and --model both name a model; give only one")
+    return str(first), [path for path in rest if path is not None]
+
+
+def parse_assignments(assignments: Sequence[str] | None) -> dict[str, Any]:
+    settings = {}
+    for assignment in assignments or ():
+        key, equals, value = assignment.partition("=")
+        if not equals or not key.strip():
+            raise UserError(f"--set takes KEY=VALUE, not {assignment!r}")
+        settings[key.strip().replace("-", "_")] = parse_value(value.strip())
+    return settings
