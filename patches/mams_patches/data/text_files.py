@@ -1,6 +1,5 @@
 """Text and JSON files as people save them: any common encoding, any line ending."""
 
-import codecs
 import json
 import logging
 import re
@@ -10,19 +9,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import chardet
+
 from mams_patches.data.limits import MAX_JSON_DEPTH, MAX_LINE_CHARACTERS, MAX_TEXT_BYTES, MIB
 from mams_patches.errors import UserError
 
 log = logging.getLogger(__name__)
 
-# UTF-32 first: its little-endian mark starts with UTF-16's.
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
+_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 
 
 @dataclass(frozen=True)
@@ -117,30 +111,29 @@ def read_bytes(path: Path) -> bytes:
 
 
 def _decode(name: str, data: bytes) -> str:
-    encoding = next((encoding for mark, encoding in _BYTE_ORDER_MARKS if data.startswith(mark)), None)
-    if encoding is None and b"\0" in (head := data[:4096]):
-        even, odd = head[0::2].count(0), head[1::2].count(0)
-        if max(even, odd) > 10 * min(even, odd) and max(even, odd) > len(head) // 8:
-            encoding = "utf-16-be" if even > odd else "utf-16-le"
-        else:
-            return head.decode("latin-1")  # enough for the caller to find the NUL and refuse it
+    found = chardet.detect(data, include_encodings=_ENCODINGS, max_bytes=MAX_TEXT_BYTES, compat_names=False)
+    if (encoding := found["encoding"]) in ("cp1252", None):  # None for control characters, such as colour codes
+        return _western(name, data)
     try:
-        return data.decode(encoding or "utf-8")
+        return data.decode(encoding)
     except UnicodeDecodeError as error:
         line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
-    if encoding is not None:
-        raise UserError(f"{name}, line {line}: not valid {encoding.removesuffix('-sig').upper()}. Save it as UTF-8.")
-    if not data.decode("utf-8", "ignore").isascii() and not _has_foreign_script(data):
-        raise UserError(f"{name}, line {line}: not UTF-8, though other parts are. Save the whole file as UTF-8.")
-    if _has_foreign_script(data) or re.search(rb"[\x81\x8d\x8f\x90\x9d]", data):
-        raise UserError(f"{name}, line {line}: neither UTF-8, UTF-16 nor Windows-1252. Save it as UTF-8.")
-    log.warning("%s, line %d: not UTF-8, so the file is read as Windows-1252.", name, line)
-    return data.decode("cp1252")
+        raise UserError(f"{name}, line {line}: not valid {error.encoding.upper()}. Save it as UTF-8.") from None
 
 
-def _has_foreign_script(data: bytes) -> bool:
-    """Western text has an accent here and there. A run of them is Cyrillic or Chinese in its own code page."""
-    return re.search("[\udc80-\udcff]{5}", data.decode("utf-8", "surrogateescape")) is not None
+def _western(name: str, data: bytes) -> str:
+    """Nearly any bytes pass for Windows-1252, so what would be garbled is refused. The caller refuses binary files."""
+    text, as_utf8 = data.decode("cp1252", "replace"), data.decode("utf-8", "surrogateescape")
+    if "\0" not in text and not text.isascii():
+        line = re.split("[\udc80-\udcff]", as_utf8, maxsplit=1)[0].count("\n") + 1
+        # Western text has an accent here and there. A run of them is Cyrillic or Chinese in its own code page.
+        is_foreign = re.search("[\udc80-\udcff]{5}", as_utf8)
+        if not is_foreign and not data.decode("utf-8", "ignore").isascii():
+            raise UserError(f"{name}, line {line}: not UTF-8, though other parts are. Save the whole file as UTF-8.")
+        if is_foreign or "\ufffd" in text:
+            raise UserError(f"{name}, line {line}: neither UTF-8, UTF-16 nor Windows-1252. Save it as UTF-8.")
+        log.warning("%s, line %d: not UTF-8, so the file is read as Windows-1252.", name, line)
+    return text
 
 
 def _without_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
