@@ -7,8 +7,7 @@ import pytest
 
 from mams_patches.errors import UserError
 from mams_patches.series import mirror
-from mams_patches.series.checkouts import find_checkout, patched_checkout
-from mams_patches.series.fetching import fetch_checkout
+from mams_patches.series.checkouts import fetch_checkout, find_checkout, patched_checkout
 from mams_patches.series.patching import apply_series
 from support.series import FILES, NEXT_RELEASE, PATCHED, URL, Toy, contents, git, in_a_fork, snapshot, write
 

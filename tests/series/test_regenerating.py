@@ -26,7 +26,7 @@ def test_any_insertion_is_add_only():
     for _ in range(500):
         new = generator.choices([b"a\n", b"b\n", b"\n", b"c\rd\n"], k=generator.randrange(14))
         before = b"".join(line for line in new if generator.random() < 0.6)
-        assert insert_hunks(before, added_hunks(before, b"".join(new))) == b"".join(new)
+        assert insert_hunks(before, added_hunks(before, b"".join(new), "a.py")) == b"".join(new)
 
 
 def test_patch_quotes_nothing_and_states_its_reason(toy):

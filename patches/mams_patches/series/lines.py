@@ -7,17 +7,13 @@ from dataclasses import dataclass
 from difflib import SequenceMatcher
 from itertools import groupby
 
+from mams_patches.errors import UserError
+
 
 @dataclass(frozen=True)
 class Hunk:
     start: int  # the first added line's number in the patched file, from 1
     lines: tuple[bytes, ...]
-
-
-class NotAddOnlyError(ValueError):
-    def __init__(self, line: int) -> None:
-        super().__init__(f"line {line} was changed or removed")
-        self.line = line
 
 
 def split_lines(content: bytes) -> list[bytes]:
@@ -51,8 +47,8 @@ def remove_spans(content: bytes, spans: Sequence[tuple[int, int]]) -> bytes:
     return b"".join(lines)
 
 
-def added_hunks(before: bytes, after: bytes) -> tuple[Hunk, ...]:
-    """The insertions that turn `before` into `after`. Raises NotAddOnlyError where there are none that do."""
+def added_hunks(before: bytes, after: bytes, name: str) -> tuple[Hunk, ...]:
+    """The insertions that turn `before` into `after`. Any other change is refused."""
     old, new = split_lines(with_lf(before)), split_lines(with_lf(after))
     blocks = SequenceMatcher(None, old, new, autojunk=False).get_matching_blocks()
     kept = {block.b + offset for block in blocks for offset in range(block.size)}
@@ -61,7 +57,12 @@ def added_hunks(before: bytes, after: bytes) -> tuple[Hunk, ...]:
         kept = _subsequence_positions(old, new)
     if len(kept) < len(old):
         matched = {block.a + offset for block in blocks for offset in range(block.size)}
-        raise NotAddOnlyError(min(set(range(len(old))) - matched) + 1)
+        line, cure = min(set(range(len(old))) - matched) + 1, "restore it, and do the job in a hook"
+        if line == len(old) and not before.endswith(b"\n"):
+            cure = "it has no newline upstream, so keep it last and do not let your editor add one"
+        raise UserError(
+            f"{name}: upstream's line {line} was changed or removed, but a patch may only add lines; {cure}."
+        )
     runs = (list(run) for is_kept, run in groupby(range(len(new)), kept.__contains__) if not is_kept)
     return tuple(Hunk(run[0] + 1, tuple(new[index] for index in run)) for run in runs)
 

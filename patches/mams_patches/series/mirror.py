@@ -34,14 +34,13 @@ class Item:
     executable: bool = False
 
 
-def list_items(found: Survey) -> list[Item]:
-    """Read the source once, so that a copy holds exactly the bytes that it is named after."""
+def patched_copy(found: Survey) -> Path:
     targets = {found.checkout / target.path for target in found.targets} | {found.checkout / RECORD}
-    return list(_walk(found.checkout, found.checkout, targets))
-
-
-def patched_copy(found: Survey, items: list[Item]) -> Path:
-    copy = _store() / f"{found.upstream.folder}-{_fingerprint(found, items)}"
+    # The source is read once, so that a copy holds exactly the bytes that it is named after.
+    items = list(_walk(found.checkout, found.checkout, targets))
+    # The original's path counts because the links lead there.
+    identity = ascii((str(found.checkout), [render(patch) for patch in found.series.values()], items))
+    copy = _store() / f"{found.upstream.folder}-{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
     with working_in(_store(), create=True):
         if not _is_intact(copy, found, items):
             log.info("Patching a copy of %s in %s", found.checkout, copy)
@@ -96,12 +95,6 @@ def _is_data_folder(folder: Path) -> bool:
                     pending.append(entry.path)
                 size += entry.stat(follow_symlinks=False).st_size
     return size > DATA_FOLDER_BYTES
-
-
-def _fingerprint(found: Survey, items: list[Item]) -> str:
-    # The original's path counts because the links lead there.
-    parts = (str(found.checkout), [render(patch) for patch in found.series.values()], items)
-    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
 
 
 def _is_intact(copy: Path, found: Survey, items: list[Item]) -> bool:

@@ -11,12 +11,12 @@ from mams_patches.errors import UserError
 from mams_patches.files import atomic_path
 from mams_patches.series.catalog import series_folder, upstream
 from mams_patches.series.git import GitError, git, succeeds
-from mams_patches.series.lines import Hunk, NotAddOnlyError, added_hunks, content_hash, split_lines
+from mams_patches.series.lines import added_hunks, content_hash
 from mams_patches.series.locking import working_in
 from mams_patches.series.patchfile import Patch, is_plain_path, read_series, render
-from mams_patches.series.record import Entry, read_record
+from mams_patches.series.record import read_record
 from mams_patches.series.survey import read_target
-from mams_patches.series.transaction import commit, require_writable
+from mams_patches.series.transaction import commit
 
 
 @dataclass(frozen=True)
@@ -41,15 +41,14 @@ def regenerate_series(name: str, checkout: Path, reasons: Sequence[str] = (), *,
         patches = _patches(checkout, edits, old, reasons)
         written = [patch for patch in patches if patch != old.get(patch.path)]
         removed = [patch.name for path, patch in old.items() if path not in edits]
-        require_writable(checkout, [])
+        # The checkout holds the series, and must stay revertible after the next one replaces it.
+        commit(checkout, record, patches, {}, dry_run)
         if not dry_run:
             for patch in written:
                 with atomic_path(folder / patch.name) as partial:
                     partial.write_bytes(render(patch))
             for file in removed:
                 (folder / file).unlink()
-            # The checkout now holds the series, and must stay revertible after the next one replaces it.
-            commit(checkout, {}, record, map(Entry.of, patches))
     unchanged = [patch.name for patch in patches if patch not in written]
     return Regenerated(name, folder, [patch.name for patch in written], unchanged, removed, left_out)
 
@@ -102,7 +101,7 @@ def _is_litter(path: str) -> bool:
 def _patches(
     checkout: Path, edits: Mapping[str, tuple[bytes | None, bytes]], old: Mapping[str, Patch], reasons: Sequence[str]
 ) -> list[Patch]:
-    hunks = {path: _hunks(path, before or b"", after) for path, (before, after) in edits.items()}
+    hunks = {path: added_hunks(before or b"", after, path) for path, (before, after) in edits.items()}
     stated = _reasons(list(edits), old, reasons)
     numbers = count(1 + max((int(re.split(r"\D", patch.name)[0] or 0) for patch in old.values()), default=0))
     patches = []
@@ -113,16 +112,6 @@ def _patches(
         hashes = content_hash(before), str(content_hash(after))
         patches.append(Patch(name, stated[path], path, *hashes, hunks[path], executable))
     return sorted(patches, key=lambda patch: patch.name)
-
-
-def _hunks(path: str, before: bytes, after: bytes) -> tuple[Hunk, ...]:
-    try:
-        return added_hunks(before, after)
-    except NotAddOnlyError as error:
-        cure = "restore it, and do the job in a hook"
-        if error.line == len(split_lines(before)) and not before.endswith(b"\n"):
-            cure = "it has no newline upstream, so keep it last and do not let your editor add one"
-        raise UserError(f"{path}: upstream's {error}, but a patch may only add lines; {cure}.") from None
 
 
 def _reasons(paths: Sequence[str], old: Mapping[str, Patch], given: Sequence[str]) -> dict[str, str]:

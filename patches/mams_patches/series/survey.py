@@ -1,6 +1,7 @@
 """Reading what state a checkout is in. Nothing here writes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -9,6 +10,7 @@ from mams_patches.errors import UserError
 from mams_patches.series.catalog import Upstream, upstream
 from mams_patches.series.git import head_commit, succeeds
 from mams_patches.series.lines import content_hash, remove_spans
+from mams_patches.series.locking import working_in
 from mams_patches.series.patchfile import Patch, read_series
 from mams_patches.series.record import Entry, Record, read_record
 
@@ -42,7 +44,8 @@ class Survey:
     commit: str | None
     state: State
 
-    def describe(self) -> str:
+    @property
+    def message(self) -> str:
         """One line on the state, with the cure where one is needed."""
         name, pinned = self.upstream.name, self.upstream.commit
         mismatches = "; ".join(target.mismatch() for target in self.targets if target.state == "edited")
@@ -63,10 +66,17 @@ class Survey:
 
     def require_patchable(self) -> None:
         if self.state in ("edited", "wrong-commit", "no-series"):
-            raise UserError(self.describe())
+            raise UserError(self.message)
 
 
-def survey(name: str, checkout: Path) -> Survey:
+@contextmanager
+def surveyed(name: str, checkout: Path) -> Iterator[Survey]:
+    """The checkout is locked, and so stays as it was found, until the block ends."""
+    with working_in(checkout):
+        yield _survey(name, checkout)
+
+
+def _survey(name: str, checkout: Path) -> Survey:
     """Files are judged by their hashes alone, so a record that is ahead of them or behind them does no harm."""
     source, series, record = upstream(name), read_series(name), read_record(name, checkout)
     paths = dict.fromkeys([*series, *(entry.path for entry in record.files)])

@@ -9,35 +9,31 @@ import os
 import signal
 import stat
 import threading
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path, PurePosixPath
 
 from mams_patches.errors import UserError
+from mams_patches.series.patchfile import Patch
 from mams_patches.series.record import RECORD, Entry, Record
 
 STAGED_SUFFIX = ".mams-staged"
 
 
-@dataclass(frozen=True)
-class Change:
-    old: bytes | None
-    new: bytes | None
-    executable: bool = False
+def commit(
+    checkout: Path, old: Record, series: Collection[Patch], contents: Mapping[str, bytes | None], dry_run: bool
+) -> list[str]:
+    """Give files their `contents` and record `series`, under the caller's lock. Returns the changed paths."""
+    files = tuple(map(Entry.of, series))
+    before = {path: content for path in contents if (content := _read(checkout / path)) != contents[path]}
+    leftovers = any(_staged(checkout / path).exists() for path in (RECORD, *(entry.path for entry in old.files)))
+    if not before and files == old.files and not leftovers:
+        return []
+    for path in (RECORD, *before):
+        _require_writable(checkout / path)
+    if dry_run:
+        return list(before)
 
-
-def require_writable(checkout: Path, paths: Iterable[str]) -> None:
-    for path in (RECORD, *paths):
-        folder = next(parent for parent in (checkout / path).parents if parent.exists())
-        # The mode is checked too, because os.access lets root write anywhere.
-        if not os.access(folder, os.W_OK) or not folder.stat().st_mode & 0o222:
-            raise UserError(f"{folder} is read-only; make it writable, or give a writable copy with --checkout.")
-
-
-def commit(checkout: Path, changes: Mapping[str, Change], old: Record, entries: Iterable[Entry]) -> None:
-    """Make `changes`, and leave a record of `entries`. The caller holds the checkout's lock."""
-    files = tuple(entries)
     needed = {str(parent) for entry in files for parent in PurePosixPath(entry.path).parents}
     missing = {folder for folder in needed if not (checkout / folder).exists()}
     folders = sorted({*old.created_folders, *missing})
@@ -52,25 +48,35 @@ def commit(checkout: Path, changes: Mapping[str, Change], old: Record, entries: 
                 (checkout / folder).rmdir()
         _write(checkout / RECORD, record.encode())
 
+    executables = {patch.path for patch in series if patch.executable}
+    executables |= {path for path in before if os.access(checkout / path, os.X_OK)}  # in case they are put back
     with _signals_deferred():
         published = []
         try:
             _write(checkout / RECORD, both.encode())
-            for path, change in changes.items():
-                _stage(checkout / path, change.new, change.executable)
-            for path, change in changes.items():
-                _publish(checkout / path, change.new)
+            for path in before:
+                _stage(checkout / path, contents[path], path in executables)
+            for path in before:
+                _publish(checkout / path, contents[path])
                 published.append(path)
         except BaseException:
             for path in published:
-                _write(checkout / path, changes[path].old, changes[path].executable)
+                _write(checkout / path, before[path], path in executables)
             settle(old)
             raise
         settle(new)
+    return list(before)
 
 
-def has_leftovers(checkout: Path, record: Record) -> bool:
-    return any(_staged(checkout / path).exists() for path in (RECORD, *(entry.path for entry in record.files)))
+def _require_writable(file: Path) -> None:
+    folder = next(parent for parent in file.parents if parent.exists())
+    # The mode is checked too, because os.access lets root write anywhere.
+    if not os.access(folder, os.W_OK) or not folder.stat().st_mode & 0o222:
+        raise UserError(f"{folder} is read-only; make it writable, or give a writable copy with --checkout.")
+
+
+def _read(file: Path) -> bytes | None:
+    return file.read_bytes() if file.exists() else None
 
 
 def _staged(file: Path) -> Path:
@@ -103,7 +109,7 @@ def _publish(file: Path, content: bytes | None) -> None:
 
 def _write(file: Path, content: bytes | None, executable: bool = False) -> None:
     try:
-        if content != (file.read_bytes() if file.exists() else None):
+        if content != _read(file):
             _stage(file, content, executable)
             _publish(file, content)
     finally:
@@ -113,18 +119,9 @@ def _write(file: Path, content: bytes | None, executable: bool = False) -> None:
 @contextmanager
 def _signals_deferred() -> Iterator[None]:
     """Ctrl-C, `kill` and a closed terminal take effect when the block is over."""
-    if threading.current_thread() is not threading.main_thread():
+    with ExitStack() as afterwards, ExitStack() as handlers:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+                previous = signal.signal(number, lambda caught, _: afterwards.callback(signal.raise_signal, caught))
+                handlers.callback(signal.signal, number, previous or signal.SIG_DFL)
         yield
-        return
-    received: list[int] = []
-    handlers = {
-        number: signal.signal(number, lambda caught, _: received.append(caught))
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-    }
-    try:
-        yield
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler if handler is not None else signal.SIG_DFL)
-        for pending in received:
-            signal.raise_signal(pending)

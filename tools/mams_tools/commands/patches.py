@@ -7,8 +7,7 @@ from typing import Annotated
 import typer
 
 from mams_patches.series import patching
-from mams_patches.series.checkouts import find_checkout, upstream_names
-from mams_patches.series.fetching import fetch_checkout
+from mams_patches.series.checkouts import fetch_checkout, find_checkout, upstream_names
 from mams_patches.series.regenerating import regenerate_series
 from mams_tools.output import JsonFlag, emit
 
@@ -42,9 +41,12 @@ def revert_patches(name: Name, checkout: Checkout = None, dry_run: DryRun = Fals
 
 def patch_status(name: Name, checkout: Checkout = None, as_json: JsonFlag = False) -> None:
     """Say whether a checkout is patched."""
-    status = patching.patch_status(name, find_checkout(name, checkout))
-    lines = [status.message, *(f"  {state:<10}{path}" for path, state in status.files.items())]
-    emit(asdict(status), "\n".join(lines), as_json)
+    found = patching.patch_status(name, find_checkout(name, checkout))
+    files = {target.path: target.state for target in found.targets}
+    result = {"backbone": name, "checkout": found.checkout, "state": found.state, "message": found.message}
+    details = {"commit": found.commit, "expected_commit": found.upstream.commit, "files": files}
+    lines = [found.message, *(f"  {state:<10}{path}" for path, state in files.items())]
+    emit(result | details, "\n".join(lines), as_json)
 
 
 def regenerate_patches(

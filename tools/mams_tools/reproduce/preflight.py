@@ -15,7 +15,7 @@ from mams_patches.hooks import is_installed
 from mams_patches.runs.folder import is_run, open_run
 from mams_patches.runs.settings import TrainSettings
 from mams_patches.series.checkouts import find_checkout
-from mams_patches.series.survey import survey
+from mams_patches.series.patching import patch_status
 from mams_patches.training.engines import check_engine
 from mams_tools.reproduce.catalog import catalog
 from mams_tools.reproduce.jobs import Job, harmless_settings
@@ -93,7 +93,7 @@ def _check_gpus(job: Job, at_once: int) -> None:
 
 
 def _check_checkout(job: Job) -> None:
-    survey(job.plan.backbone, find_checkout(job.plan.backbone, job.checkout)).require_patchable()
+    patch_status(job.plan.backbone, find_checkout(job.plan.backbone, job.checkout)).require_patchable()
 
 
 def _unreadable_inputs(jobs: Sequence[Job]) -> Iterator[str | None]:
