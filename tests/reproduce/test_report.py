@@ -12,7 +12,7 @@ from mams_patches.data.manifest import read_manifest, write_manifest
 from mams_patches.files import write_json, write_json_lines
 from mams_patches.scoring import compare, score
 from mams_tools.reproduce.options import Options
-from mams_tools.reproduce.outcomes import routed_at_random
+from mams_tools.reproduce.report.outcomes import routed_at_random
 from mams_tools.reproduce.report.sections import REHEARSAL
 from mams_tools.reproduce.report.writing import write_report
 from mams_tools.reproduce.study import Study

@@ -60,8 +60,8 @@ def reproduce(
     }
     with contextlib.redirect_stdout(sys.stderr):
         from mams_tools.reproduce import session
-        from mams_tools.reproduce.local import default_at_once
-        from mams_tools.reproduce.slurm import parse_sbatch
+        from mams_tools.reproduce.running.local import default_at_once
+        from mams_tools.reproduce.running.slurm import parse_sbatch
         from mams_tools.reproduce.study import Study
         from mams_tools.runs.planning import default_size
 

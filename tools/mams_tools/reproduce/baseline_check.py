@@ -14,7 +14,7 @@ from mams_patches.models.captioning import Prediction, predict
 from mams_patches.runs.folder import Run
 from mams_patches.scoring import METRICS, score
 from mams_tools.reproduce.catalog import catalog
-from mams_tools.reproduce.scores import upstream_references
+from mams_tools.reproduce.report.scores import upstream_references
 from mams_tools.runs import data
 from mams_tools.runs.creation import create_run
 from mams_tools.runs.launch import check_rank_count, run_on_ranks

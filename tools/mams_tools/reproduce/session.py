@@ -11,11 +11,12 @@ import filelock
 
 from mams_patches.errors import UserError
 from mams_patches.files import read_record, write_json
-from mams_tools.reproduce import generated, slurm
+from mams_tools.reproduce import generated
 from mams_tools.reproduce.jobs import Job
-from mams_tools.reproduce.local import run_locally
 from mams_tools.reproduce.preflight import find_problems, gigabytes_needed
 from mams_tools.reproduce.report.writing import write_report
+from mams_tools.reproduce.running import slurm
+from mams_tools.reproduce.running.local import run_locally
 from mams_tools.reproduce.study import Study
 
 log = logging.getLogger(__name__)

@@ -12,7 +12,7 @@ from mams_patches.scoring import METRICS
 from mams_patches.scoring.bootstrap import interval
 from mams_tools.reproduce import timing
 from mams_tools.reproduce.catalog import catalog
-from mams_tools.reproduce.outcomes import Outcome
+from mams_tools.reproduce.report.outcomes import Outcome
 from mams_tools.reproduce.study import Experiment
 from mams_tools.runs.evaluation import small_share
 

@@ -12,10 +12,10 @@ from matplotlib.figure import Figure
 from mams_patches.files import atomic_path, write_json, write_text
 from mams_tools.reproduce.catalog import catalog
 from mams_tools.reproduce.options import Options
-from mams_tools.reproduce.outcomes import collect
 from mams_tools.reproduce.report import formats
 from mams_tools.reproduce.report.cells import Cell, Result, table_results
 from mams_tools.reproduce.report.frames import Contest, fewer_frames_section, frames_plot
+from mams_tools.reproduce.report.outcomes import collect
 from mams_tools.reproduce.report.sections import Section, table_section
 from mams_tools.reproduce.study import Study
 

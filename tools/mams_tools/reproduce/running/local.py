@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from mams_tools.reproduce.jobs import Job
-from mams_tools.reproduce.processes import JobProcess, stop_all
+from mams_tools.reproduce.running.processes import JobProcess, stop_all
 from mams_tools.runs.launch import STOP_SIGNALS
 
 log = logging.getLogger(__name__)

@@ -11,7 +11,7 @@ from typing import Any
 from mams_patches.errors import UserError
 from mams_tools.reproduce.fingerprints import fingerprint
 from mams_tools.reproduce.jobs import Job
-from mams_tools.reproduce.processes import SECONDS_TO_SAVE, JobProcess, stop_all
+from mams_tools.reproduce.running.processes import SECONDS_TO_SAVE, JobProcess, stop_all
 
 log = logging.getLogger(__name__)
 _MINUTES = 24 * 60

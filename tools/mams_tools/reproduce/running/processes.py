@@ -12,7 +12,7 @@ import torch
 from mams_patches.files import write_text
 from mams_patches.hooks import Hooks
 from mams_tools.reproduce.jobs import Job
-from mams_tools.reproduce.worker import work
+from mams_tools.reproduce.running.worker import work
 from mams_tools.runs.launch import exit_with_parent
 
 SECONDS_TO_SAVE = 240

@@ -10,7 +10,7 @@ from mams_patches.data.manifest import read_manifest
 from mams_patches.data.text_files import TextFile
 from mams_patches.models.captioning import Prediction
 from mams_tools.reproduce.jobs import Job
-from mams_tools.reproduce.scores import Scored, score_all, upstream_references
+from mams_tools.reproduce.report.scores import Scored, score_all, upstream_references
 from mams_tools.reproduce.study import Experiment, Study
 from mams_tools.runs.data import split_of
 

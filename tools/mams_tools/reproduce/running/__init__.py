@@ -1,0 +1,1 @@
+"""Running the jobs, each in its own process, on this machine or through Slurm."""
