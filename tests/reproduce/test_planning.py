@@ -14,6 +14,7 @@ from mams_tools.reproduce.catalog import catalog
 from mams_tools.reproduce.options import Options
 from mams_tools.reproduce.running.local import gpus_of_lanes
 from mams_tools.reproduce.study import Study
+from mams_tools.runs import training
 from support.backbones import checkout_or_skip, micro
 from support.data import make_manifest
 from support.runs import untrained
@@ -51,6 +52,16 @@ def test_a_run_that_tables_share_is_listed_once_and_nothing_is_written(command, 
     assert tables["swinbert-msvd-mams"] == [1, 3, 4, 5, 6]
     assert tables["mplug2-msrvtt-mams-adaptive"] == [1, 6]
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("size", ["tiny", "paper"])
+def test_the_printed_command_asks_for_what_a_worker_trains(command, monkeypatch, tmp_path, size):
+    asked = []
+    monkeypatch.setattr(training, "train", lambda request: asked.append(request) or {"steps": 0, "checkpoint": ""})
+    jobs = Study(Options(tmp_path, list(catalog().tables), size, controls=True)).jobs
+    for job in jobs:
+        command(*job.command[1:])
+    assert len(jobs) > 34 and asked == [job.request for job in jobs]
 
 
 def test_one_data_set_needs_and_reports_no_other(command, tmp_path):

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from mams_patches.runs.settings import TrainSettings
 from mams_patches.series.checkouts import upstream
 from mams_tools.reproduce.fingerprints import fingerprint
 from mams_tools.reproduce.inputs import Source, Weights
-from mams_tools.runs.planning import Plan
+from mams_tools.runs.planning import Plan, Request
 from mams_tools.runs.training import is_finished
 
 
@@ -55,14 +55,17 @@ class Job:
         return f"{split}-{self.source.fingerprints.get(split)}"
 
     @property
-    def arguments(self) -> list[str]:
-        """Of the `mams` command that trains it."""
-        plan = self.plan
-        options = {"backbone": plan.backbone, "method": plan.method, "size": plan.size, "seed": plan.seed}
-        paths = {"data": self.source.manifest, "weights": self.weights.path, "checkout": self.checkout}
-        words = ["train", "--resume"]
-        for name, value in (options | paths | {"out": self.folder}).items():
-            words += [] if value is None else [f"--{name}", str(value)]
+    def request(self) -> Request:
+        plan, weights = self.plan, None if self.weights.path is None else str(self.weights.path)
+        recipe = Request(self.folder, self.source.manifest, plan.backbone, plan.method, plan.size, plan.seed, weights)
+        return replace(recipe, checkout=self.checkout, resume=True, settings=self.settings)
+
+    @property
+    def command(self) -> list[str]:
+        """The words that ask for `request` on the command line."""
+        words, request = ["mams", "train", "--resume"], self.request
+        for name in ("backbone", "method", "size", "seed", "data", "weights", "checkout", "out"):
+            words += [] if (value := getattr(request, name)) is None else [f"--{name}", str(value)]
         for key, value in self.settings.items():
             words += ["--set", f"{key}={value if isinstance(value, str) else json.dumps(value, separators=(',', ':'))}"]
         return words

@@ -76,7 +76,7 @@ def _summary(study: Study, queued: Mapping[Job, str] | None = None) -> dict[str,
 
 
 def _describe(job: Job, slurm_id: str | None) -> dict[str, Any]:
-    plan, words = job.plan, ["mams", *job.arguments]
+    plan, words = job.plan, job.command
     return {
         "name": job.name,
         "backbone": plan.backbone,

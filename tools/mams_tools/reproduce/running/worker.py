@@ -2,6 +2,7 @@
 
 import gc
 import shlex
+import signal
 import sys
 import traceback
 from dataclasses import replace
@@ -12,11 +13,11 @@ import torch
 from mams_patches.errors import exit_status
 from mams_patches.files import write_json, write_json_lines, write_text
 from mams_patches.runs.folder import is_run, open_run
-from mams_tools.cli import app
 from mams_tools.output import configure_logging
 from mams_tools.reproduce.jobs import Job, harmless_settings
 from mams_tools.reproduce.timing import time_run
 from mams_tools.runs.evaluation import Inference, predict_clips, split_clips
+from mams_tools.runs.training import train
 
 
 def work(job: Job, with_timing: bool) -> None:
@@ -24,6 +25,8 @@ def work(job: Job, with_timing: bool) -> None:
     configure_logging()
     try:
         _work(job, with_timing)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
     except Exception as error:
         if exit_status(error) is None:
             traceback.print_exc()
@@ -37,10 +40,8 @@ def _work(job: Job, with_timing: bool) -> None:
     if not job.is_trained():
         if is_run(job.folder):
             _update_record(job)
-        print(shlex.join(["mams", *job.arguments]), file=sys.stderr)
-        # The very command that --dry-run prints. Typer turns a Ctrl-C into a status.
-        if status := app(job.arguments, prog_name="mams", standalone_mode=False):
-            sys.exit(status)
+        print(shlex.join(job.command), file=sys.stderr)
+        print("Trained {steps} steps. Checkpoint: {checkpoint}".format_map(train(job.request)), file=sys.stderr)
         gc.collect()
         torch.cuda.empty_cache()
     run, settings = open_run(job.folder), job.plan.settings
