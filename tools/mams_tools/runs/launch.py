@@ -1,4 +1,7 @@
-"""Running a function in other processes, none of which outlives this one. When one rank fails, all stop."""
+"""Running a function in other processes, none of which outlives this one. When one rank fails, all stop.
+
+torch's launchers stop a failed rank's peers with SIGTERM, which training takes as a request to save with the dead rank.
+"""
 
 import logging
 import multiprocessing
@@ -24,8 +27,8 @@ from mams_patches.files import atomic_path
 from mams_tools.output import configure_logging
 
 T = TypeVar("T")
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-_STOPPED = tuple(128 + number for number in STOP_SIGNALS)
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_STOPPED = tuple(128 + number for number in _STOP_SIGNALS)
 _SECONDS_TO_FOLLOW_A_STOP = 30
 
 
@@ -50,11 +53,8 @@ def run_on_ranks(count: int, function: Callable[..., T], *arguments: Any) -> T:
             process.start()
             cleanup.callback(process.join)
             cleanup.callback(process.kill)
-        for number in STOP_SIGNALS:
-            cleanup.callback(
-                signal.signal, number, signal.signal(number, lambda number, _: _forward(number, processes))
-            )
-        _wait(processes, folder)
+        with on_stop_signals(lambda number: _forward(number, processes)):
+            _wait(processes, folder)
         result: T = pickle.loads((folder / "result").read_bytes())
         return result
 
@@ -74,10 +74,7 @@ def in_background(function: Callable[..., object], *arguments: Any) -> Iterator[
 
 
 def _background_main(threads: int, function: Callable[..., object], arguments: Sequence[Any]) -> None:
-    exit_with_parent()
-    for stream in (sys.stdout, sys.stderr):
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
-    torch.set_num_threads(threads)
+    settle_child(threads, os.open(os.devnull, os.O_WRONLY))
     function(*arguments)
 
 
@@ -117,13 +114,9 @@ def _first_failure(codes: Sequence[int | None], folder: Path) -> Exception:
 
 
 def _rank_main(rank: int, count: int, folder: Path) -> None:
-    exit_with_parent()
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    settle_child(max(1, torch.get_num_threads() // count), sys.stderr.fileno())
     place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count}
     os.environ.update({name: str(value) for name, value in place.items()}, MAMS_RENDEZVOUS=str(folder / "rendezvous"))
-    # Loader workers must inherit the hooks, and a spawned process would spawn them.
-    multiprocessing.set_start_method("fork", force=True)
-    torch.set_num_threads(max(1, torch.get_num_threads() // count))
     configure_logging(logging.INFO if rank == 0 else logging.ERROR)
     try:
         function, arguments = pickle.loads((folder / "task").read_bytes())
@@ -145,8 +138,16 @@ def _rank_main(rank: int, count: int, folder: Path) -> None:
         os._exit(1)  # A clean exit would wait for the other ranks.
 
 
-def exit_with_parent() -> None:
-    """Call it in a child process, which then ends when its parent does, even by SIGKILL."""
+@contextmanager
+def on_stop_signals(answer: Callable[[int], None]) -> Iterator[None]:
+    with ExitStack() as handlers:
+        for number in _STOP_SIGNALS:
+            handlers.callback(signal.signal, number, signal.signal(number, lambda caught, _: answer(caught)))
+        yield
+
+
+def settle_child(threads: int, output: int) -> None:
+    """Call it first in a child process, which then prints to `output` and ends with its parent, even by SIGKILL."""
 
     def watch() -> None:
         parent = multiprocessing.parent_process()
@@ -155,3 +156,8 @@ def exit_with_parent() -> None:
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
+    for stream in (sys.stdout, sys.stderr):
+        os.dup2(output, stream.fileno())
+    # Loader workers must inherit the hooks, and a spawned process would spawn them.
+    multiprocessing.set_start_method("fork", force=True)
+    torch.set_num_threads(threads)

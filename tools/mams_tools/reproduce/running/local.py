@@ -2,18 +2,16 @@
 
 import logging
 import os
-import signal
 import sys
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
-from typing import Any
 
 import torch
 
 from mams_tools.reproduce.jobs import Job
 from mams_tools.reproduce.running.processes import JobProcess, stop_all
-from mams_tools.runs.launch import STOP_SIGNALS
+from mams_tools.runs.launch import on_stop_signals
 
 log = logging.getLogger(__name__)
 _MOST_AT_ONCE = 8  # Each process needs up to a gigabyte, however tiny its model.
@@ -46,8 +44,7 @@ def _run_all(jobs: Sequence[Job], at_once: int, *, with_timing: bool) -> list[Jo
     lanes: dict[int, JobProcess] = {}
     with ExitStack() as cleanup:
         cleanup.callback(lambda: stop_all(list(lanes.values())))
-        for number in STOP_SIGNALS:
-            cleanup.callback(signal.signal, number, signal.signal(number, _exit_on_signal))
+        cleanup.enter_context(on_stop_signals(_exit_on_signal))
         while waiting or lanes:
             for lane in [lane for lane in range(at_once) if lane not in lanes][: len(waiting)]:
                 place, job = waiting.pop(0)
@@ -62,6 +59,6 @@ def _run_all(jobs: Sequence[Job], at_once: int, *, with_timing: bool) -> list[Jo
     return failed
 
 
-def _exit_on_signal(number: int, frame: Any) -> None:
+def _exit_on_signal(number: int) -> None:
     log.warning("stopping once the runs have saved; the same command goes on from there")
     sys.exit(128 + number)

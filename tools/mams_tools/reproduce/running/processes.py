@@ -3,7 +3,6 @@
 import multiprocessing
 import os
 import signal
-import sys
 import time
 from collections.abc import Sequence
 
@@ -13,7 +12,7 @@ from mams_patches.files import write_text
 from mams_patches.hooks import Hooks
 from mams_tools.reproduce.jobs import Job
 from mams_tools.reproduce.running.worker import work
-from mams_tools.runs.launch import exit_with_parent
+from mams_tools.runs.launch import settle_child
 
 SECONDS_TO_SAVE = 240
 
@@ -61,14 +60,9 @@ def stop_all(running: Sequence[JobProcess]) -> None:
 
 
 def _main(job: Job, threads: int, with_timing: bool) -> None:
-    exit_with_parent()
     # Slurm sends its warning of a timeout to every process of a job. The parent answers it.
     signal.signal(signal.SIGUSR2, signal.SIG_IGN)
     job.log.parent.mkdir(exist_ok=True)
     with job.log.open("ab") as file:
-        for stream in (sys.stdout, sys.stderr):
-            os.dup2(file.fileno(), stream.fileno())
-    # Loader workers must inherit the hooks, and a spawned process would spawn them.
-    multiprocessing.set_start_method("fork", force=True)
-    torch.set_num_threads(threads)
+        settle_child(threads, file.fileno())
     work(job, with_timing)
