@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
+from tabulate import tabulate
 from typer.core import TyperCommand
 
 from mams_tools.output import JsonFlag, emit
@@ -76,11 +77,8 @@ def prepare(
 
 
 def _describe(report: "Report", out: Path) -> str:
-    lines = [f"{'split':<6}{'videos':>9}{'clips':>9}{'captions':>11}"]
-    lines += [
-        f"{split:<6}{counts['videos']:>9,}{counts['clips']:>9,}{counts['captions']:>11,}"
-        for split, counts in report.splits.items()
-    ]
+    rows = [{"split": split, **counts} for split, counts in report.splits.items()]
+    lines = [tabulate(rows, "keys", "plain", intfmt=",")]
     titles = {
         "missing": "videos that were not found",
         "bad": "clips that cannot be read",

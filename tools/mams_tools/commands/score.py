@@ -3,15 +3,13 @@
 import logging
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 import typer
+from tabulate import tabulate
 
 from mams_patches.errors import UserError
 from mams_tools.output import JsonFlag, emit
-
-if TYPE_CHECKING:
-    from mams_patches.scoring import Difference
 
 log = logging.getLogger(__name__)
 
@@ -54,20 +52,21 @@ def score(
         return {**dict.fromkeys(scoring.METRICS), **scores.values, "small_share": source.small_share}
 
     comparison: dict[str, Any] = {}
+    rows: list[list[Any]]
     if against is None:
         scores = scoring.score(ours.captions, captions, names, tokenizer)
-        lines = [f"{_TITLES[name]:<8}{_number(scores.values[name])}" for name in names]
+        header, rows = ["", "score"], [[_TITLES[name], scores.values[name]] for name in names]
     else:
         theirs = read_predictions(against, known)
         check_ids(theirs.captions, captions, str(against), scope)
         scores, other, differences = scoring.compare(ours.captions, theirs.captions, captions, names, tokenizer, seed)
         comparison["against"] = summary(other, theirs)
         comparison["differences"] = {name: found and asdict(found) for name, found in differences.items()}
-        lines = [f"{'':<8}{'these':>8}{'other':>8}{'diff':>8}  95% interval"]
-        lines += [
-            f"{_TITLES[name]:<8}{_number(scores.values[name])}{_number(other.values[name])}{_interval(found)}"
-            for name, found in differences.items()
-        ]
+        header, rows = ["", "these", "other", "diff", "95% interval"], []
+        for name, found in differences.items():
+            change = [found.value, f"[{found.low:+.2f}, {found.high:+.2f}]"] if found else [None, ""]
+            rows.append([_TITLES[name], scores.values[name], other.values[name], *change])
+    lines = [tabulate(rows, header, "plain", floatfmt=("", ".2f", ".2f", "+.2f"), missingval="-")]
     for note in scores.notes:
         log.warning(note)
     if ours.small_share is not None:
@@ -84,13 +83,3 @@ def _metric_names(text: str) -> list[str]:
     if not names:
         raise UserError(f"--metrics is empty. Choose among {', '.join(_TITLES)}.")
     return list(dict.fromkeys(names))
-
-
-def _number(value: float | None) -> str:
-    return f"{'-':>8}" if value is None else f"{value:8.2f}"
-
-
-def _interval(difference: "Difference | None") -> str:
-    if difference is None:
-        return _number(None)
-    return f"{difference.value:+8.2f}  [{difference.low:+.2f}, {difference.high:+.2f}]"

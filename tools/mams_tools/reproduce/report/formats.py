@@ -8,6 +8,7 @@ from typing import Any
 
 import jinja2
 from pylatexenc.latexencode import unicode_to_latex
+from tabulate import tabulate
 
 from mams_tools.reproduce.report.sections import Section
 
@@ -18,13 +19,11 @@ _MARKDOWN = re.compile(r"[\\`*<>|&~$]|\](?=[(\[:])|(?<![^\W_])_|_(?![^\W_])")
 def as_markdown(sections: Sequence[Section]) -> str:
     parts = []
     for section in sections:
-        lines = [list(map(_markdown, line)) for group in ([section.header], *section.groups) for line in group]
-        widths = [max(3, *map(len, column)) for column in zip(*lines, strict=True)]
-        lines.insert(1, ["-" * (width - 1) + "-:"[i >= section.text_columns] for i, width in enumerate(widths)])
-        forms = [f"{'<>'[i >= section.text_columns]}{width}" for i, width in enumerate(widths)]
+        header, *lines = (list(map(_markdown, line)) for group in ([section.header], *section.groups) for line in group)
+        sides = ["left" if column < section.text_columns else "right" for column in range(len(header))]
         parts += [
             f"## {_markdown(section.title)}",
-            "\n".join(f"| {' | '.join(map(format, line, forms))} |" for line in lines),
+            tabulate(lines, header, "pipe", colalign=sides, disable_numparse=True),
             *([f"![The table as a plot]({section.plot}.png)"] if section.plot else []),
             "\n".join(f"{number}. {_markdown(note)}" for number, note in enumerate(section.notes, 1)),
         ]
