@@ -3,7 +3,7 @@
 import math
 import re
 import unicodedata
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from functools import lru_cache
 from itertools import islice
 from typing import Any
@@ -56,6 +56,10 @@ def parse_object(value: Any, where: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise UserError(f'{where}: expected an object such as {{"id": ...}}, found {quoted(value)}. Mend that row.')
     return {plain_key(key): item for key, item in value.items() if item is not None}
+
+
+def first_of(row: dict[str, Any], keys: Sequence[str]) -> Any:
+    return next((row[key] for key in keys if key in row), None)
 
 
 def parse_id(value: Any, where: str) -> str:

@@ -11,7 +11,7 @@ import numpy as np
 from mams_patches.data import fields
 from mams_patches.data.text_files import TextFile
 from mams_patches.errors import UserError
-from mams_patches.files import write_json_lines
+from mams_patches.files import atomic_path, write_json_lines
 
 FORMAT = 1
 
@@ -86,6 +86,14 @@ def load_feature_file(path: Path) -> np.ndarray:
     except Exception:  # numpy's header parser raises many kinds
         raise UserError(f"{path} is empty, cut short or not a .npy array of numbers. Save it again.") from None
     return checked_features(array, str(path))
+
+
+def save_feature_file(path: Path, rows: np.ndarray) -> None:
+    try:
+        with atomic_path(path) as partial, partial.open("wb") as file:
+            np.save(file, rows)
+    except OSError as error:
+        raise UserError(f"cannot write {path}: {error.strerror}. Make room, or choose another --out.") from None
 
 
 def checked_features(array: Any, name: str) -> np.ndarray:

@@ -3,7 +3,6 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from mams_patches.data import fields
 from mams_patches.data.manifest import Clip, check_format, parse_manifest
@@ -30,9 +29,9 @@ def read_predictions(path: Path, known_ids: Collection[str] = ()) -> Predictions
     for where, record in TextFile.read(path).json_records():
         row = fields.parse_object(record, where)
         check_format(row, where)
-        if (caption := _first(row, _CAPTION_KEYS)) is None:
+        if (caption := fields.first_of(row, _CAPTION_KEYS)) is None:
             raise UserError(f'{where}: no `caption`. Write each prediction as {{"id": ..., "caption": ...}}.')
-        clip = fields.parse_id(_first(row, _ID_KEYS), where)
+        clip = fields.parse_id(fields.first_of(row, _ID_KEYS), where)
         clip = clip if clip in known_ids else by_stem.get(fields.without_extension(clip), clip)
         if clip in captions:
             raise UserError(f"{where}: the id {clip} is repeated ({places[clip]}). Keep one prediction for each clip.")
@@ -54,7 +53,7 @@ def read_references(path: Path) -> list[Clip]:
     for number, annotation in enumerate(annotations, 1):
         where = f"{path}, annotation {number}"
         row = fields.parse_object(annotation, where)
-        clip = fields.parse_id(_first(row, ("imageid", "videoid")), where)
+        clip = fields.parse_id(fields.first_of(row, ("imageid", "videoid")), where)
         captions.setdefault(clip, []).append(fields.parse_caption(row.get("caption"), where))
     if not captions:
         raise UserError(f"{path} has no annotations. Give a file with reference captions.")
@@ -77,7 +76,3 @@ def choose_split(clips: Sequence[Clip], predicted: Collection[str], split: str |
         return len(ids.intersection(predicted)) / len(ids.union(predicted))
 
     return max(options, key=overlap)
-
-
-def _first(row: dict[str, Any], keys: Sequence[str]) -> Any:
-    return next((row[key] for key in keys if key in row), None)

@@ -37,14 +37,11 @@ def compare(
     with scored_systems(corpus, metrics) as [(scores, ours), (other_scores, theirs)]:
         for metric in ours:
             try:
-                differences[metric] = _paired_bootstrap(ours[metric], theirs[metric], seed)
+                low, high = interval(resampled(ours[metric], seed) - resampled(theirs[metric], seed))
+                differences[metric] = Difference(ours[metric].value() - theirs[metric].value(), low, high)
             except JavaError as error:
                 scores.notes.append(f"The interval for METEOR was not computed: {error}.")
     return scores, other_scores, differences
-
-
-def _paired_bootstrap(ours: Tally, theirs: Tally, seed: int) -> Difference:
-    return Difference(ours.value() - theirs.value(), *interval(resampled(ours, seed) - resampled(theirs, seed)))
 
 
 def resampled(tally: Tally, seed: int = 0) -> np.ndarray:

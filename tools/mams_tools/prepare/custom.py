@@ -3,7 +3,7 @@
 import hashlib
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from mams_patches.data import fields
@@ -58,26 +58,22 @@ def _seeded_split(videos: set[str], val_share: float, test_share: float, seed: i
     return {video: "test" if n < test else "val" if n < test + val else "train" for n, video in enumerate(order)}
 
 
-def _first(row: dict[str, Any], keys: Sequence[str]) -> Any:
-    return next((row[key] for key in keys if key in row), None)
-
-
 def _caption_keys(keys: Iterable[str]) -> list[str]:
     """`caption`, or `caption1`, `caption2` and so on. A `description` beside them is something else."""
     return next((found for pattern in _CAPTION if (found := list(filter(pattern.fullmatch, keys)))), [])
 
 
 def _entry(row: dict[str, Any], where: str, file_split: str | None) -> Entry:
-    video = video_name(_first(row, _VIDEO + _ID), where)
-    start, end = fields.parse_segment(_first(row, _START), _first(row, _END), where)
+    video = video_name(fields.first_of(row, _VIDEO + _ID), where)
+    start, end = fields.parse_segment(fields.first_of(row, _START), fields.first_of(row, _END), where)
     if not isinstance(transcript := row.get("transcript", ""), str):
         raise UserError(f"{where}: the transcript must be text, not {fields.quoted(transcript)}. Mend that row.")
     return Entry(
-        id=video if (given := _first(row, _ID)) is None else video_name(given, where),
+        id=video if (given := fields.first_of(row, _ID)) is None else video_name(given, where),
         video=video,
         where=where,
         captions=[caption for key in _caption_keys(row) for caption in fields.parse_captions(row[key], where)],
-        split=fields.parse_split(_first(row, _SPLIT), where) or file_split,
+        split=fields.parse_split(fields.first_of(row, _SPLIT), where) or file_split,
         start=start,
         end=end,
         transcript=fields.collapse_whitespace(transcript) or None,
@@ -129,7 +125,7 @@ def _json_rows(file: TextFile) -> Rows:
     records = file.json_records()
     if len(records) == 1 and isinstance(whole := records[0][1], dict):
         document = fields.parse_object(whole, file.name)
-        if _first(document, _VIDEO + _ID) is None or not _caption_keys(document):
+        if fields.first_of(document, _VIDEO + _ID) is None or not _caption_keys(document):
             yield from _document_rows(whole, document, file.name)
             return
     for where, record in records:

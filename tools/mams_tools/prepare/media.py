@@ -3,7 +3,6 @@
 import hashlib
 import logging
 import re
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -12,9 +11,8 @@ from tqdm import tqdm
 
 from mams_patches.data.fields import without_extension
 from mams_patches.data.frame_cache import check_videos, content_key, for_each_video, video_of
-from mams_patches.data.manifest import Clip, checked_features, load_feature_file
+from mams_patches.data.manifest import Clip, checked_features, load_feature_file, save_feature_file
 from mams_patches.errors import UserError
-from mams_patches.files import atomic_path
 from mams_tools.prepare.entries import Entry, Splits
 from mams_tools.prepare.file_index import FileIndex
 from mams_tools.prepare.safe_pickle import load_pickle
@@ -63,7 +61,7 @@ def extract_features(matched: Matched, model_name: str, folder: Path, skip_bad: 
     def extract(clip: Clip) -> None:
         paths[clip.id] = path = _feature_path(folder, clip.id, content_key(clip, model_name, version))
         if not path.exists():
-            _save(path, extractor.extract(video_of(clip), clip.start, clip.end))
+            save_feature_file(path, extractor.extract(video_of(clip), clip.start, clip.end))
 
     matched.drop(for_each_video(extract, matched.clips, 1, skip_bad, "Extracting"))
     matched.clips = [replace(clip, features=paths[clip.id], feature_model=model_name) for clip in matched.clips]
@@ -71,10 +69,10 @@ def extract_features(matched: Matched, model_name: str, folder: Path, skip_bad: 
 
 def match_features(entries: list[Entry], source: Path, folder: Path, skip_bad: bool) -> Matched:
     """Whole .npy files stay where they are. Segments and pickled arrays are written to `folder`, a file a clip."""
-    find = _finder_in_folder(source) if source.is_dir() else _finder_in_pickle(source)
+    store = FileIndex(source, {".npy"}) if source.is_dir() else _read_pickle(source)
     matched, widths = Matched(), {}
     for entry in tqdm(entries, desc="Features", unit="clip", disable=None, leave=False):
-        if (found := find(entry)) is None:
+        if (found := _find(entry, store, source)) is None:
             matched.missing.append(entry.video)
             continue
         try:
@@ -92,7 +90,7 @@ def match_features(entries: list[Entry], source: Path, folder: Path, skip_bad: b
         path = found.stored if isinstance(found.stored, Path) and not found.needs_cutting else None
         if path is None:
             path = _feature_path(folder, entry.id, hashlib.sha256(repr(rows.shape).encode() + rows.data).hexdigest())
-            _save(path, rows)
+            save_feature_file(path, rows)
         matched.clips.append(replace(clip_of(entry), features=path))
     return matched
 
@@ -117,46 +115,26 @@ class _Found:
         return segment
 
 
-def _is_segment(entry: Entry) -> bool:
-    return entry.start is not None or entry.end is not None
+def _find(entry: Entry, store: FileIndex | dict[str, object], source: Path) -> _Found | None:
+    is_segment = entry.start is not None or entry.end is not None
+    # What is named after a segment holds only that segment.
+    if isinstance(store, FileIndex):
+        for names, needs_cutting in (((entry.video, *entry.aliases), is_segment), ((entry.id,), False)):
+            if path := store.find(entry, *names):
+                return _Found(str(path), path, needs_cutting)
+        return None
+    keys = [*((key, is_segment) for key in (*entry.aliases, entry.video)), (entry.id, False)]
+    return next((_Found(f"{key} in {source}", store[key], cut) for key, cut in keys if key in store), None)
 
 
-def _finder_in_folder(folder: Path) -> Callable[[Entry], _Found | None]:
-    files = FileIndex(folder, {".npy"})
-
-    def find(entry: Entry) -> _Found | None:
-        if path := files.find(entry, entry.video, *entry.aliases):
-            return _Found(str(path), path, _is_segment(entry))
-        path = files.find(entry, entry.id)  # a file named after a segment holds only that segment
-        return _Found(str(path), path, False) if path else None
-
-    return find
-
-
-def _finder_in_pickle(path: Path) -> Callable[[Entry], _Found | None]:
+def _read_pickle(path: Path) -> dict[str, object]:
     try:
         with path.open("rb") as file:
-            arrays = {without_extension(str(key)): value for key, value in load_pickle(file, str(path)).items()}
+            return {without_extension(str(key)): value for key, value in load_pickle(file, str(path)).items()}
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}. Give a folder of .npy files or a pickle.") from None
-
-    def find(entry: Entry) -> _Found | None:
-        for key in (*entry.aliases, entry.video):
-            if key in arrays:
-                return _Found(f"{key} in {path}", arrays[key], _is_segment(entry))
-        return _Found(f"{entry.id} in {path}", arrays[entry.id], False) if entry.id in arrays else None
-
-    return find
 
 
 def _feature_path(folder: Path, clip: str, key: str) -> Path:
     """The key is in the name, so a run that fails halfway leaves the files of the old manifest as they were."""
     return folder / f"{re.sub(r'[^A-Za-z0-9_-]', '_', clip)[:100]}.{key[:12]}.npy"
-
-
-def _save(path: Path, rows: np.ndarray) -> None:
-    try:
-        with atomic_path(path) as partial, partial.open("wb") as file:
-            np.save(file, rows)
-    except OSError as error:
-        raise UserError(f"cannot write {path}: {error.strerror}. Make room, or choose another --out.") from None

@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Collection, Iterable, Iterator
+from itertools import permutations
 
 from mams_patches.data import fields
 from mams_patches.data.text_files import TextFile
@@ -23,7 +24,7 @@ Row = tuple[str, str, str]  # place, id, text
 
 
 def read(sources: Iterable[Source], files_on_disk: Collection[str]) -> Annotations:
-    lists, mapping, captions = SplitLists(), _Mapping(), []
+    lists, pairs, captions = SplitLists(), [], []
     for source in sources:
         file = source.text()
         if table := find_table(file, _CORPUS_COLUMNS.issubset):
@@ -33,9 +34,10 @@ def read(sources: Iterable[Source], files_on_disk: Collection[str]) -> Annotatio
         if not any(text for _, _, text in rows):
             lists.read(file)
         elif all(_is_pair(name, fields.without_extension(text)) for _, name, text in rows):
-            mapping.add(rows)
+            pairs += rows
         else:
             captions.append((file.name, rows))
+    mapping = _mapping(pairs)
     entries = first_of_each((name, _entries(rows, mapping)) for name, rows in captions)
     numbers = _official_numbers(entries, files_on_disk)
     for entry in entries:
@@ -54,30 +56,26 @@ def read(sources: Iterable[Source], files_on_disk: Collection[str]) -> Annotatio
     return annotations
 
 
-class _Mapping:
-    """Pairs of a clip's own name and its `vidN`."""
-
-    def __init__(self) -> None:
-        self.other: dict[str, str] = {}
-
-    def add(self, rows: Iterable[Row]) -> None:
-        for where, first, second in rows:
-            second = fields.without_extension(second)
-            for name, other in ((first, second), (second, first)):
-                if self.other.setdefault(name, other) != other:
-                    raise UserError(f"{where}: {name} is mapped to both {self.other[name]} and {other}. Keep one.")
+def _mapping(pairs: Iterable[Row]) -> dict[str, str]:
+    """From a clip's own name to its `vidN`, and back."""
+    mapping: dict[str, str] = {}
+    for where, first, second in pairs:
+        for name, other in permutations((first, fields.without_extension(second))):
+            if mapping.setdefault(name, other) != other:
+                raise UserError(f"{where}: {name} is mapped to both {mapping[name]} and {other}. Keep one.")
+    return mapping
 
 
 def _is_pair(first: str, second: str) -> bool:
-    return any(_CLIP_NAME.fullmatch(a) and _NUMBERED.fullmatch(b) for a, b in ((first, second), (second, first)))
+    return any(_CLIP_NAME.fullmatch(a) and _NUMBERED.fullmatch(b) for a, b in permutations((first, second)))
 
 
-def _entries(rows: Iterable[Row], mapping: _Mapping) -> Iterable[Entry]:
+def _entries(rows: Iterable[Row], mapping: dict[str, str]) -> Iterable[Entry]:
     entries: dict[str, Entry] = {}
     for where, name, text in rows:
-        clip = mapping.other.get(name, name) if _NUMBERED.fullmatch(name) else name
+        clip = mapping.get(name, name) if _NUMBERED.fullmatch(name) else name
         if clip not in entries:
-            entries[clip] = Entry(clip, clip, where, aliases=(mapping.other[clip],) if clip in mapping.other else ())
+            entries[clip] = Entry(clip, clip, where, aliases=(mapping[clip],) if clip in mapping else ())
         entries[clip].captions += fields.parse_captions(text, where)
     return entries.values()
 

@@ -14,6 +14,7 @@ import numpy as np
 from mams_patches.errors import UserError
 
 _MAX_DEPTH = 4
+_NUMPY_CALLS = ("_reconstruct", "_frombuffer", "scalar", "ndarray", "dtype")
 
 
 class _Recorded:
@@ -36,13 +37,7 @@ class _ForbiddenCall(Exception):
 # The Python unpickler, because the C one allocates as large a memo as the file asks for.
 class _Unpickler(pickle._Unpickler):
     def find_class(self, module: str, name: str) -> Callable[..., Any]:
-        if module.partition(".")[0] == "numpy" and name in (
-            "_reconstruct",
-            "_frombuffer",
-            "scalar",
-            "ndarray",
-            "dtype",
-        ):
+        if module.partition(".")[0] == "numpy" and name in _NUMPY_CALLS:
             return lambda *arguments: _Recorded(name, arguments)
         if module == "collections" and name in ("OrderedDict", "defaultdict"):
             return lambda items=None: dict(items) if isinstance(items, list) else {}

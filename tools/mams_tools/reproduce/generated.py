@@ -6,9 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from mams_patches.data.manifest import Clip, write_manifest
+from mams_patches.data.manifest import Clip, save_feature_file, write_manifest
 from mams_patches.data.video import write_video
-from mams_patches.files import atomic_path
 from mams_tools.reproduce.catalog import catalog
 
 VERSION = 1
@@ -30,8 +29,7 @@ def write_dataset(manifest: Path, dataset: str) -> None:
             stem = manifest.parent / "clips" / f"{split}-{index:03d}"
             write_video(stem.with_suffix(".mkv"), pixels, fps=8)
             cells = pixels.reshape(_FRAMES, _CELLS, _SIDE // _CELLS, _CELLS, -1, 3).mean(axis=(2, 4))
-            with atomic_path(stem.with_suffix(".npy")) as partial, partial.open("wb") as file:
-                np.save(file, (cells.reshape(_FRAMES, -1) / 255).astype(np.float32))
+            save_feature_file(stem.with_suffix(".npy"), (cells.reshape(_FRAMES, -1) / 255).astype(np.float32))
             clips.append(Clip(stem.name, split, captions, stem.with_suffix(".mkv"), stem.with_suffix(".npy")))
     write_manifest(manifest, clips)
 

@@ -79,11 +79,8 @@ class Study:
         return [(*key, variant, figures) for key, group in groups.items() for variant, figures in group.items()]
 
     def _experiment(self, table: int, backbone: str, dataset: str, name: str, paper: dict[str, float]) -> Experiment:
-        entry, variant, source = (
-            catalog().backbones[backbone],
-            catalog().variants[name],
-            self._source(backbone, dataset),
-        )
+        entry, variant = catalog().backbones[backbone], catalog().variants[name]
+        source = self._source(backbone, dataset)
         method = variant.method or entry.method
         own = variant.settings | variant.by_backbone.get(backbone, {})
         if variant.takes_small_frames:
