@@ -11,11 +11,12 @@ import filelock
 
 from mams_patches.errors import UserError
 from mams_patches.files import read_record, write_json
-from mams_tools.reproduce import generated, slurm
+from mams_tools.reproduce import generated
 from mams_tools.reproduce.jobs import Job
-from mams_tools.reproduce.local import run_locally
 from mams_tools.reproduce.preflight import find_problems, gigabytes_needed
 from mams_tools.reproduce.report.writing import write_report
+from mams_tools.reproduce.running import slurm
+from mams_tools.reproduce.running.local import run_locally
 from mams_tools.reproduce.study import Study
 
 log = logging.getLogger(__name__)
@@ -75,7 +76,7 @@ def _summary(study: Study, queued: Mapping[Job, str] | None = None) -> dict[str,
 
 
 def _describe(job: Job, slurm_id: str | None) -> dict[str, Any]:
-    plan, words = job.plan, ["mams", *job.arguments]
+    plan, words = job.plan, job.command
     return {
         "name": job.name,
         "backbone": plan.backbone,
