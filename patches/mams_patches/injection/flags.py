@@ -9,7 +9,7 @@ from typing import Any
 from mams_core import METHODS, MamsConfig
 from mams_patches.errors import UserError
 from mams_patches.runs.settings import EngineSettings, parse_value
-from mams_patches.training.trainer import Trainer, run_trainer
+from mams_patches.training.trainer import Trainer, trainer_in_charge
 
 _METHOD_FIELDS = tuple(field.name for field in fields(MamsConfig))
 
@@ -43,7 +43,7 @@ def trainer_for(args: argparse.Namespace, logs: Path, accumulation: int, epochs:
     `defaults` are the engine settings that upstream's own flags ask for.
     """
     settings = EngineSettings.parse({**defaults, **_given(args, tuple(EngineSettings.model_fields))})
-    return run_trainer.get() or Trainer(settings, logs, accumulation, epochs)
+    return trainer_in_charge.get() or Trainer(settings, logs, accumulation, epochs)
 
 
 def flags_for(method: str, config: MamsConfig | None) -> list[str]:

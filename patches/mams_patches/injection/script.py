@@ -13,11 +13,11 @@ from typing import Any
 from mams_patches.errors import exit_on_error
 from mams_patches.hooks import Hooks
 
-_hooks: ContextVar[Hooks | None] = ContextVar("script_hooks", default=None)
+_hooks: ContextVar[Hooks | None] = ContextVar("current_hooks", default=None)
 _process_hooks = Hooks()
 
 
-def script_hooks() -> Hooks:
+def current_hooks() -> Hooks:
     """Where a patched script's hooks go. They last until `loaded_script` ends, or else as long as the process."""
     return _hooks.get() or _process_hooks
 

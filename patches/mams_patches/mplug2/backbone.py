@@ -14,13 +14,13 @@ from mams_patches.data.manifest import Clip
 from mams_patches.errors import UserError
 from mams_patches.hooks import Hooks
 from mams_patches.injection.flags import flags_for
-from mams_patches.injection.script import loaded_script, script_hooks
+from mams_patches.injection.script import current_hooks, loaded_script
 from mams_patches.models.captioner import Captioner, attach_mams
 from mams_patches.models.vocabulary import write_vocabulary
 from mams_patches.mplug2 import bert, clip, compat, configuration, data
 from mams_patches.mplug2.building import Start, build_model
 from mams_patches.mplug2.captioner import MPlug2Captioner
-from mams_patches.mplug2.checkpoint import PRETRAINED_URL, Checkpoint
+from mams_patches.mplug2.checkpoint import PRETRAINED_URL, ScriptCheckpoint
 from mams_patches.mplug2.settings import MPlug2Settings, recipe
 from mams_patches.runs.folder import Run
 from mams_patches.training.run_trainer import RunTrainer
@@ -88,13 +88,13 @@ class MPlug2Backbone(Backbone[MPlug2Settings]):
             tokenizer = script.BertTokenizer.from_pretrained(config["text_encoder"])
             model = build_model(config, tokenizer, Start(settings.vision_layers)).to(ranks.device())
             captioner = MPlug2Captioner(model, config, settings, functools.partial(self.read, settings))
-            compat.checkpoint_text_without_reentry(script_hooks())
-            captioner.take_over_forward(script_hooks())
+            compat.checkpoint_text_without_reentry(current_hooks())
+            captioner.take_over_forward(current_hooks())
             attach_mams(model, captioner.adapter, run.mams, run.seed)
             yield captioner
 
     def load_upstream_weights(self, captioner: Captioner, settings: MPlug2Settings, weights: Path) -> None:
-        checkpoint = Checkpoint(weights)
+        checkpoint = ScriptCheckpoint(weights)
         with Hooks() as hooks:
             checkpoint.hand_to_script(hooks, captioner.model, settings.ignore_weights, from_baseline=False)
             captioner.model.load_state_dict(checkpoint.state, strict=False)
@@ -102,7 +102,7 @@ class MPlug2Backbone(Backbone[MPlug2Settings]):
 
 def _check_weights(settings: MPlug2Settings, weights: Path) -> None:
     if not clip.is_converted(weights):
-        Checkpoint(weights)
+        ScriptCheckpoint(weights)
     elif settings.bert is not None:
         bert.weights_file(settings.bert)
 

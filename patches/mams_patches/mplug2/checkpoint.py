@@ -23,7 +23,7 @@ _PRETRAINING = (
 )
 
 
-class Checkpoint:
+class ScriptCheckpoint:
     def __init__(self, path: Path) -> None:
         if not path.is_file():
             raise UserError(f"{path} is not a file; upstream's pretrained checkpoint is {PRETRAINED_URL}")

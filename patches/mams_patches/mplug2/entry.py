@@ -3,17 +3,17 @@
 import argparse
 from typing import Any
 
-from mams_patches.injection.script import run_main, script_hooks
+from mams_patches.injection.script import current_hooks, run_main
 from mams_patches.mplug2 import compat, script_flags, transformers5
 from mams_patches.mplug2.run_hooks import RunHooks
 from mams_patches.mplug2.script_hooks import ScriptHooks
-from mams_patches.training.trainer import run_trainer
+from mams_patches.training.trainer import trainer_in_charge
 
 _HOOKS_NAME = "_mams_hooks"
 
 
 def install_hooks() -> None:
-    hooks = script_hooks()
+    hooks = current_hooks()
     run_main(compat.provide_packages, hooks)
     transformers5.restore_old_interface(hooks)
     compat.run_anywhere(hooks)
@@ -21,14 +21,14 @@ def install_hooks() -> None:
 
 
 def wrap_script(script: dict[str, Any]) -> None:
-    kind = ScriptHooks if run_trainer.get() is None else RunHooks
-    script_hooks().set(script, _HOOKS_NAME, kind(script_hooks(), script))
+    kind = ScriptHooks if trainer_in_charge.get() is None else RunHooks
+    current_hooks().set(script, _HOOKS_NAME, kind(current_hooks(), script))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     script_flags.add_flags(parser)
     for wrapper in (script_flags.parse_args, run_main):
-        script_hooks().wrap(parser, "parse_args", wrapper)
+        current_hooks().wrap(parser, "parse_args", wrapper)
 
 
 def attach(script: dict[str, Any], model: Any) -> None:

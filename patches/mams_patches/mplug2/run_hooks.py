@@ -13,7 +13,7 @@ from mams_patches.mplug2.schedule import BATCHES_PER_UPDATE, schedule_position
 from mams_patches.mplug2.script_hooks import Original, ScriptHooks
 from mams_patches.mplug2.settings import MPlug2Settings, Switches
 from mams_patches.training.run_trainer import RunTrainer
-from mams_patches.training.trainer import run_trainer
+from mams_patches.training.trainer import trainer_in_charge
 
 
 class RunHooks(ScriptHooks):
@@ -21,7 +21,7 @@ class RunHooks(ScriptHooks):
 
     def __init__(self, hooks: Hooks, script: dict[str, Any]) -> None:
         super().__init__(hooks, script)
-        trainer = run_trainer.get()
+        trainer = trainer_in_charge.get()
         assert isinstance(trainer, RunTrainer) and isinstance(trainer.settings, MPlug2Settings)
         self.settings = settings = trainer.settings
         self.read = functools.partial(BACKBONE.read, settings)

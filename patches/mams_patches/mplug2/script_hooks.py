@@ -21,7 +21,7 @@ from mams_patches.models.captioner import attach_mams, mams_of
 from mams_patches.mplug2 import clip, compat, data, script_flags
 from mams_patches.mplug2.building import Start, build_model
 from mams_patches.mplug2.captioner import MPlug2Captioner
-from mams_patches.mplug2.checkpoint import Checkpoint
+from mams_patches.mplug2.checkpoint import ScriptCheckpoint
 from mams_patches.mplug2.settings import Switches
 from mams_patches.training.engines.native import autocast
 from mams_patches.training.sampling import random_state_kept
@@ -57,7 +57,7 @@ class ScriptHooks:
         args.do_amp = False  # The engine casts and scales.
         logs, epochs = Path(args.output_dir) / "tensorboard", config["schedular"]["epochs"]
         self.trainer = flags.trainer_for(args, logs, args.accum_steps, epochs, **amp)
-        self.checkpoint = Checkpoint(Path(args.checkpoint)) if args.checkpoint else None
+        self.checkpoint = ScriptCheckpoint(Path(args.checkpoint)) if args.checkpoint else None
         original(args, config)
 
     def chosen_switches(self) -> Switches:

@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from mams_patches.injection.script import script_hooks
+from mams_patches.injection.script import current_hooks
 from mams_patches.swinbert import compat, options
 from mams_patches.swinbert.script_hooks import ScriptHooks
 from mams_patches.swinbert.training_hooks import TrainingHooks
@@ -13,11 +13,11 @@ _STAND_INS_NAME = "_mams_stand_ins"
 
 
 def install_hooks(script: dict[str, Any]) -> None:
-    script[_STAND_INS_NAME] = script_hooks().enter_context(compat.stand_ins(script_hooks()))
+    script[_STAND_INS_NAME] = current_hooks().enter_context(compat.stand_ins(current_hooks()))
 
 
 def wrap_script(script: dict[str, Any]) -> None:
-    hooks = script_hooks()
+    hooks = current_hooks()
     compat.mend_modules(hooks)
     script.pop(_STAND_INS_NAME).close()
     kind = TrainingHooks if "train" in script else ScriptHooks

@@ -25,7 +25,7 @@ from mams_patches.runs.settings import TrainSettings
 from mams_patches.scoring import score
 from mams_patches.training.engines.native import autocast
 from mams_patches.training.sampling import epoch_loader, random_state, random_state_kept, set_random_state
-from mams_patches.training.trainer import Epochs, Trainer, run_trainer
+from mams_patches.training.trainer import Epochs, Trainer, trainer_in_charge
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ class RunTrainer(Trainer):
     @contextmanager
     def in_charge(self) -> Iterator[None]:
         with ExitStack() as self._cleanup:
-            self._cleanup.callback(run_trainer.reset, run_trainer.set(self))
+            self._cleanup.callback(trainer_in_charge.reset, trainer_in_charge.set(self))
             yield
         if self.update != self.total_updates:
             raise TrainingError(f"the training loop ended after {self.update} of {self.total_updates} steps")

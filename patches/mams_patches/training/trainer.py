@@ -19,7 +19,7 @@ from mams_patches.training.proxies import ModelProxy, OptimizerProxy
 
 _FP16_PATIENCE = 20  # steps in a row that the loss scaler may skip because the loss itself is not finite
 
-run_trainer: ContextVar["Trainer | None"] = ContextVar("run_trainer", default=None)
+trainer_in_charge: ContextVar["Trainer | None"] = ContextVar("trainer_in_charge", default=None)
 """Set while `mams train` runs a script. The script's hooks then use it, and do not make a `Trainer` of their own."""
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mams_patches import ranks
 from mams_patches.injection import flags
-from mams_patches.injection.script import script_hooks
+from mams_patches.injection.script import current_hooks
 from mams_patches.univl import compat
 from mams_patches.univl.script_hooks import ScriptHooks
 
@@ -16,11 +16,11 @@ HOOKS_NAME = "_mams_hooks"
 
 
 def install_hooks() -> None:
-    compat.prepare_imports(script_hooks())
+    compat.prepare_imports(current_hooks())
 
 
 def wrap_script(script: dict[str, Any]) -> None:
-    script_hooks().set(script, HOOKS_NAME, ScriptHooks(script_hooks(), script))
+    current_hooks().set(script, HOOKS_NAME, ScriptHooks(current_hooks(), script))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -20,7 +20,7 @@ from mams_patches.models.weights import account_for, restore_mams
 from mams_patches.runs.settings import CALIBRATION_CLIPS
 from mams_patches.training.engines.native import autocast
 from mams_patches.training.sampling import random_state_kept
-from mams_patches.training.trainer import run_trainer
+from mams_patches.training.trainer import trainer_in_charge
 from mams_patches.univl import compat
 from mams_patches.univl.adapter import as_batch
 from mams_patches.univl.bert import bert_folder
@@ -53,7 +53,7 @@ class ScriptHooks:
     def __init__(self, hooks: Hooks, script: dict[str, Any]) -> None:
         self.hooks, self.script = hooks, script
         self.training_samples: Any = None
-        managed = run_trainer.get() is not None
+        managed = trainer_in_charge.get() is not None
         compat.count_ranks_as_gpus(hooks, script, always=managed)
         hooks.wrap(script, "main", run_main)
         for name in ("get_args", "prep_optimizer", "save_model", "load_model", "eval_epoch", "beam_decode_step"):
