@@ -96,7 +96,7 @@ class MPlug2Backbone(Backbone[MPlug2Settings]):
     def load_upstream_weights(self, captioner: Captioner, settings: MPlug2Settings, weights: Path) -> None:
         checkpoint = ScriptCheckpoint(weights)
         with Hooks() as hooks:
-            checkpoint.hand_to_script(hooks, captioner.model, settings.ignore_weights, from_baseline=False)
+            checkpoint.hand_to_script(hooks, captioner, settings.ignore_weights, from_baseline=False)
             captioner.model.load_state_dict(checkpoint.state, strict=False)
 
 

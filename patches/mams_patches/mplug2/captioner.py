@@ -15,7 +15,7 @@ from mams_patches.data.manifest import Clip
 from mams_patches.errors import UserError
 from mams_patches.hooks import Hooks
 from mams_patches.models.cached_search import beam_search
-from mams_patches.models.captioner import Captioner, mams_of
+from mams_patches.models.captioner import Captioner
 from mams_patches.mplug2 import data
 from mams_patches.mplug2.adapter import MEMORY, Generator, MPlug2Adapter
 from mams_patches.mplug2.fast import CachedDecoder
@@ -43,7 +43,7 @@ class MPlug2Captioner(Captioner):
 
     def take_over_forward(self, hooks: Hooks) -> None:
         def forward(original: Callable[..., Any], videos: Tensor, answer: Any = None, **options: Any) -> Any:
-            mams = mams_of(self.model)
+            mams = self.mams
             if options["train"]:
                 if mams is None:
                     return original(videos, answer, **options)

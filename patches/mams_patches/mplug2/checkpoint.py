@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mams_patches.errors import UserError
 from mams_patches.hooks import Hooks
-from mams_patches.models.captioner import mams_of
+from mams_patches.models.captioner import Captioner
 from mams_patches.models.weights import MAMS_PREFIX, account_for, read_weights, restore_mams
 from mams_patches.mplug2.building import unused_tensors
 from mams_patches.mplug2.clip import is_archive
@@ -38,9 +38,9 @@ class ScriptCheckpoint:
     def vision_layers(self) -> int:
         return sum(name.startswith("visual_encoder.visual.") and "in_proj_weight" in name for name in self.state)
 
-    def hand_to_script(self, hooks: Hooks, model: Any, ignored: str, *, from_baseline: bool) -> None:
+    def hand_to_script(self, hooks: Hooks, captioner: Captioner, ignored: str, *, from_baseline: bool) -> None:
         """While `hooks` last, the script reads this state, resizes and renames it as ever, and loads it strictly."""
-        patterns = [pattern.strip() for pattern in ignored.split(",")]
+        model, patterns = captioner.model, [pattern.strip() for pattern in ignored.split(",")]
         may_lack = (f"{MAMS_PREFIX}*", "*.position_ids", *patterns)
         may_add = (f"{MAMS_PREFIX}*", *unused_tensors(model), *_PRETRAINING, *patterns)
 
@@ -48,7 +48,7 @@ class ScriptCheckpoint:
             own = {name: tensor for name, tensor in state.items() if not name.startswith(MAMS_PREFIX)}
             account_for(model, own, self.path, may_lack=may_lack, may_add=may_add)
             original(own, strict=strict)
-            restore_mams(mams_of(model), state, self.path, from_baseline=from_baseline)
+            restore_mams(captioner.mams, state, self.path, from_baseline=from_baseline)
             return "every tensor is accounted for"  # The script prints this.
 
         hooks.replace(torch, "load", lambda path, map_location: {"model": self.state})

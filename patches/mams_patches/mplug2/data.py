@@ -10,14 +10,13 @@ from typing import Any, NoReturn
 
 import numpy as np
 import torch
+from torch.utils.data import DataLoader
 
 from mams_patches.data.manifest import Clip
 from mams_patches.data.video import Video
 from mams_patches.errors import UserError
 from mams_patches.files import write_json_lines
 from mams_patches.hooks import Hooks
-from mams_patches.models.calibration import calibration_sample
-from mams_patches.runs.settings import CALIBRATION_CLIPS
 
 ANNOTATIONS = "train.jsonl"
 _DATA_SETS = "dataset.video_downstream_datasets"
@@ -63,8 +62,12 @@ def check_annotation_files(config: dict[str, Any]) -> None:
         config["video_root"] = config["video_root"].removesuffix('"')  # a typo in upstream's MSR-VTT file
 
 
+def video_names(samples: Any) -> list[str]:
+    return list(dict.fromkeys(row["video_id"] for row in samples.ann))
+
+
 def check_videos_exist(samples: Any) -> None:
-    for name in dict.fromkeys(row["video_id"] for row in samples.ann):
+    for name in video_names(samples):
         if not any(Path(samples.video_root, f"{name}{suffix}").is_file() for suffix in (".mp4", ".avi")):
             raise UserError(f"video_root {samples.video_root} has no {name}.mp4 or .avi; set it in the --config file")
 
@@ -75,11 +78,8 @@ def test_transform(config: Mapping[str, Any]) -> Callable[[torch.Tensor], torch.
     return transform
 
 
-def calibration_samples(training: Any, test: Any) -> Any:
-    """Some of the training videos, read as test videos are."""
-    names = list(dict.fromkeys(row["video_id"] for row in training.ann))
-    samples = copy.copy(test)
-    samples.ann = [
-        {"video_id": names[index], "golden_captions": []} for index in calibration_sample(len(names), CALIBRATION_CLIPS)
-    ]
-    return samples
+def loader_like(test: Any, names: Sequence[str]) -> DataLoader[Any]:
+    """The videos `names`, read as the loader `test` reads its own."""
+    samples = copy.copy(test.dataset)
+    samples.ann = [{"video_id": name, "golden_captions": []} for name in names]
+    return DataLoader(samples, test.batch_size, num_workers=test.num_workers, collate_fn=test.collate_fn)

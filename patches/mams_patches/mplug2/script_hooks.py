@@ -1,6 +1,7 @@
 """Wrappers for the functions of `video_caption_mplug2.py`. Each is named after the one that it wraps."""
 
 import argparse
+import functools
 import logging
 from collections.abc import Callable
 from pathlib import Path
@@ -8,23 +9,22 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader
 
-from mams_core import without_dropout
 from mams_patches import ranks
 from mams_patches.data.manifest import Clip
 from mams_patches.errors import UserError
 from mams_patches.hooks import Hooks
 from mams_patches.injection import flags
 from mams_patches.injection.script import run_main
-from mams_patches.models.captioner import attach_mams, mams_of
+from mams_patches.models.calibration import calibrate, calibration_is_due
+from mams_patches.models.captioner import attach_mams
 from mams_patches.mplug2 import clip, compat, data, script_flags
 from mams_patches.mplug2.building import Start, build_model
 from mams_patches.mplug2.captioner import MPlug2Captioner
 from mams_patches.mplug2.checkpoint import ScriptCheckpoint
 from mams_patches.mplug2.settings import Switches
+from mams_patches.runs.settings import CALIBRATION_CLIPS
 from mams_patches.training.engines.native import autocast
-from mams_patches.training.sampling import random_state_kept
 
 log = logging.getLogger(__name__)
 Original = Callable[..., Any]
@@ -84,7 +84,7 @@ class ScriptHooks:
         if self.checkpoint is not None:
             from_baseline = not self.args.evaluate or self.args.mams_from_baseline
             self.checkpoint.hand_to_script(
-                self.loading, model, self.switches.ignore_weights, from_baseline=from_baseline
+                self.loading, self.captioner, self.switches.ignore_weights, from_baseline=from_baseline
             )
 
     def engage(self, optimizer: Any) -> None:
@@ -138,23 +138,17 @@ class ScriptHooks:
         )
 
     def evaluation(self, original: Original, model: Any, loader: Any, *rest: Any) -> list[Any]:
+        self._calibrate(loader)
         with autocast(self.trainer.settings.precision):
-            self._calibrate(loader)
             results = original(model, loader, *rest)
         # The sampler pads the ranks' shares with videos that another rank has.
         return list(results[: len(range(ranks.rank(), len(loader.dataset), ranks.world_size()))])
 
     def _calibrate(self, test_loader: Any) -> None:
         """The script evaluates before it saves, so each checkpoint holds its thresholds."""
-        mams = mams_of(self.captioner.model)
-        if mams is None or len(mams.calibration.values) or (self.args.evaluate and not mams.needs_calibration):
+        if not calibration_is_due(self.captioner, for_saving=not self.args.evaluate):
             return
-        samples = data.calibration_samples(self.training_samples, test_loader.dataset)
-        if not len(samples):
+        if not (names := data.video_names(self.training_samples)):
             raise UserError("routing is calibrated on training videos, and train_file is empty; or set --mams-module")
-        loader = DataLoader(
-            samples, test_loader.batch_size, num_workers=test_loader.num_workers, collate_fn=test_loader.collate_fn
-        )
-        with random_state_kept(), without_dropout(self.captioner.model):
-            mams.calibrate(map(self.captioner.encode, loader))
-        mams.calibration.values = ranks.gather(mams.calibration.values)[0]
+        with self.trainer.between_steps():
+            calibrate(self.captioner, names, CALIBRATION_CLIPS, load=functools.partial(data.loader_like, test_loader))

@@ -17,7 +17,7 @@ from mams_core import Batch
 from mams_patches.data.manifest import Clip
 from mams_patches.hooks import Hooks
 from mams_patches.models.cached_search import beam_search
-from mams_patches.models.captioner import Captioner, mams_of
+from mams_patches.models.captioner import Captioner
 from mams_patches.swinbert import compat, export
 from mams_patches.swinbert.adapter import Caption, SwinBertAdapter, generator_inputs
 from mams_patches.swinbert.fast import CachedDecoder, use_fused_attention
@@ -99,7 +99,7 @@ class SwinBertCaptioner(Captioner):
 
     def _forward(self, **inputs: Any) -> tuple[Any, ...]:
         """What upstream's model returns: the loss and the logits, or captions and scores; then any sparsity loss."""
-        mams, decodes = mams_of(self.model), inputs.get("is_decode", False)
+        mams, decodes = self.mams, inputs.get("is_decode", False)
         if mams is None and not (decodes and self.fast):
             with Hooks() as hooks:
                 compat.keep_on_device(hooks, inputs["img_feats"].device)

@@ -14,21 +14,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Subset
+from torch.utils.data import DataLoader
 
-from mams_core import without_dropout
 from mams_patches.backbone import load_backbone
 from mams_patches.errors import UserError
 from mams_patches.injection import flags
-from mams_patches.models.calibration import calibration_sample
-from mams_patches.models.captioner import mams_of
+from mams_patches.models.calibration import calibrate, calibration_is_due
 from mams_patches.runs.settings import CALIBRATION_CLIPS
 from mams_patches.swinbert import options, videos
 from mams_patches.swinbert.compat import Overridden
 from mams_patches.swinbert.script_hooks import Original, ScriptHooks
 from mams_patches.training.engines.native import autocast
 from mams_patches.training.run_trainer import RunTrainer
-from mams_patches.training.sampling import random_state_kept
 
 log = logging.getLogger(__name__)
 # The engine casts and clips. Upstream's restorer crashes whenever it has something to restore.
@@ -129,7 +126,7 @@ class TrainingHooks(ScriptHooks):
             self.trainer.end_update()
             if step % args.global_iters_per_epoch == 0:
                 self.trainer.monitor.end_epoch(step // args.global_iters_per_epoch - 1)
-            self._calibrate()
+            self._calibrate(for_saving=True)
             saver.save_model(folder, step, *state)
 
         if self.trainer.keeps_run:
@@ -146,21 +143,21 @@ class TrainingHooks(ScriptHooks):
         yield loss * (self.args.get("mams_gradient_scale", accumulation) / accumulation)
 
     def evaluate(self, original: Original, args: Any, *rest: Any) -> Any:
-        if (mams := mams_of(self.captioner.model)) is not None and mams.needs_calibration:
-            self._calibrate()
+        self._calibrate(for_saving=False)
         with autocast(self.trainer.settings.precision):
             return original(_for_the_loop(args), *rest)
 
-    def _calibrate(self) -> None:
+    def _calibrate(self, *, for_saving: bool) -> None:
         """Every rank reads the same videos, and so gets the same thresholds."""
-        captioner, args = self.captioner, self.args
-        if (mams := mams_of(captioner.model)) is None:
-            return
-        with random_state_kept(), without_dropout(captioner.model), autocast(self.trainer.settings.precision):
-            samples = captioner.data_set(args.train_yaml, for_training=False)
-            chosen = Subset(samples, calibration_sample(len(samples), CALIBRATION_CLIPS))
-            loader = DataLoader(chosen, args.per_gpu_eval_batch_size, num_workers=args.num_workers)
-            mams.calibrate(captioner.encode(tensors) for _, tensors, _ in loader)
+
+        def load(chosen: list[int]) -> Iterator[Any]:
+            size, workers = self.args.per_gpu_eval_batch_size, self.args.num_workers
+            return (tensors for _, tensors, _ in DataLoader(samples, size, sampler=chosen, num_workers=workers))
+
+        if calibration_is_due(self.captioner, for_saving=for_saving):
+            with self.trainer.between_steps():
+                samples = self.captioner.data_set(self.args.train_yaml, for_training=False)
+                calibrate(self.captioner, range(len(samples)), CALIBRATION_CLIPS, load=load, alone=True)
 
 
 def _for_the_loop(args: Any) -> Any:

@@ -15,7 +15,6 @@ from mams_patches.data.manifest import Clip
 from mams_patches.errors import TrainingError, UserError
 from mams_patches.files import atomic_path
 from mams_patches.models.calibration import calibrate
-from mams_patches.models.captioner import mams_of
 from mams_patches.models.captioning import predict
 from mams_patches.models.weights import load_exactly, save_weights
 from mams_patches.ranks import derived_seed
@@ -23,8 +22,7 @@ from mams_patches.runs import checkpoints
 from mams_patches.runs.folder import Run
 from mams_patches.runs.settings import TrainSettings
 from mams_patches.scoring import score
-from mams_patches.training.engines.native import autocast
-from mams_patches.training.sampling import epoch_loader, random_state, random_state_kept, set_random_state
+from mams_patches.training.sampling import epoch_loader, random_state, set_random_state
 from mams_patches.training.trainer import Epochs, Trainer, trainer_in_charge
 
 log = logging.getLogger(__name__)
@@ -106,10 +104,10 @@ class RunTrainer(Trainer):
             raise SystemExit(128 + stop_signal)
 
     def _save(self, validate: bool, final: bool) -> None:
-        model, mams = self.captioner.model, mams_of(self.captioner.model)
+        model, mams = self.captioner.model, self.captioner.mams
         if not all(parameter.isfinite().all() for parameter in model.parameters()):
             raise TrainingError(f"the weights are not finite after step {self.update}; try a lower learning_rate")
-        with random_state_kept(), autocast(self.settings.precision):
+        with self.between_steps():
             calibrate(self.captioner, self.train_clips, self.settings.calibration_clips)
             val_score = self._validate() if validate else None
         with checkpoints.new_checkpoint(self.run, self.update, val_score, final) as folder:
@@ -143,7 +141,7 @@ class RunTrainer(Trainer):
         for schedule, saved in zip(self.schedules, state["schedules"], strict=True):
             schedule.load_state_dict(saved)
         set_random_state(state["random"])
-        if (mams := mams_of(self.captioner.model)) is not None:
+        if (mams := self.captioner.mams) is not None:
             mams.noise.set_state(state["noise"])
 
 

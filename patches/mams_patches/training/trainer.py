@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
@@ -11,11 +12,13 @@ from torch import nn
 
 from mams_patches import ranks
 from mams_patches.errors import TrainingError
-from mams_patches.models.captioner import Captioner, mams_of
+from mams_patches.models.captioner import Captioner
 from mams_patches.runs.settings import EngineSettings
 from mams_patches.training.engines import Engine, check_engine, make_engine
+from mams_patches.training.engines.native import autocast
 from mams_patches.training.monitor import Monitor
 from mams_patches.training.proxies import ModelProxy, OptimizerProxy
+from mams_patches.training.sampling import random_state_kept
 
 _FP16_PATIENCE = 20  # steps in a row that the loss scaler may skip because the loss itself is not finite
 
@@ -70,7 +73,7 @@ class Trainer:
         """`clip` is upstream's largest gradient norm, or 0. `schedules` have `state_dict`s that a resume needs."""
         self.captioner, self.schedules = captioner, schedules
         self.engine = make_engine(self.settings, captioner.model, optimizer, clip)
-        mams = mams_of(captioner.model)
+        mams = captioner.mams
         self.monitor = Monitor(self.logs, self.total_updates, self.update, mams.config.module_names if mams else ())
         if mams is not None:
             mams.register_forward_hook(self._count_routing)
@@ -99,6 +102,12 @@ class Trainer:
         if self._bad_steps > (_FP16_PATIENCE if self.settings.precision == "fp16" else 0):
             raise TrainingError(f"the loss became {loss} at step {self.update}; try a lower learning_rate")
         self._after_update(max(requests))
+
+    @contextmanager
+    def between_steps(self) -> Iterator[None]:
+        """For running the model at training's precision, without moving training's random generators."""
+        with random_state_kept(), autocast(self.settings.precision):
+            yield
 
     def _numbered_batches(self) -> Iterator[tuple[int, Any]]:
         return enumerate(self.loader)

@@ -13,7 +13,7 @@ from mams_core import Batch
 from mams_patches.data.manifest import Clip
 from mams_patches.hooks import Hooks
 from mams_patches.models.cached_search import Rules, beam_search
-from mams_patches.models.captioner import Captioner, mams_of
+from mams_patches.models.captioner import Captioner
 from mams_patches.univl import export
 from mams_patches.univl.adapter import Generator, UniVLAdapter, as_batch
 from mams_patches.univl.fast import CachedDecoder, use_fused_attention
@@ -35,7 +35,7 @@ class UniVLCaptioner(Captioner):
 
     def train_through_mams(self, hooks: Hooks) -> None:
         def forward(original: Callable[..., Any], *inputs: Tensor, **targets: Tensor) -> Any:
-            if not self.model.training or (mams := mams_of(self.model)) is None:
+            if not self.model.training or (mams := self.mams) is None:
                 return original(*inputs, **targets)
             captions = {
                 "caption": targets["input_caption_ids"],

@@ -7,19 +7,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Subset
+from torch.utils.data import DataLoader
 
-from mams_core import without_dropout
 from mams_patches.errors import UserError
 from mams_patches.hooks import Hooks
 from mams_patches.injection import flags
 from mams_patches.injection.script import run_main
-from mams_patches.models.calibration import calibration_sample
-from mams_patches.models.captioner import attach_mams, mams_of
+from mams_patches.models.calibration import calibrate, calibration_is_due
+from mams_patches.models.captioner import attach_mams
 from mams_patches.models.weights import account_for, restore_mams
 from mams_patches.runs.settings import CALIBRATION_CLIPS
 from mams_patches.training.engines.native import autocast
-from mams_patches.training.sampling import random_state_kept
 from mams_patches.training.trainer import trainer_in_charge
 from mams_patches.univl import compat
 from mams_patches.univl.adapter import as_batch
@@ -124,7 +122,7 @@ class ScriptHooks:
 
     def beam_decode_step(self, original: Original, decoder: Any, beams: list[Any], *rest: Any) -> Any:
         """Routes each clip once, at the first step, and finishes all the searches there."""
-        mams, adapter = mams_of(self.captioner.model), self.captioner.adapter
+        mams, adapter = self.captioner.mams, self.captioner.adapter
         if mams is None and not self.captioner.fast:
             return original(decoder, beams, *rest)
         _, _, beam_count, _, repeated = rest
@@ -135,11 +133,14 @@ class ScriptHooks:
         return []
 
     def _calibrate(self) -> None:
-        mams = mams_of(self.captioner.model)
-        if mams is None or len(mams.calibration.values) or not (self.args.do_train or mams.needs_calibration):
+        """Only the first rank saves and evaluates."""
+        if not calibration_is_due(self.captioner, for_saving=self.args.do_train):
             return
-        with random_state_kept(), without_dropout(self.captioner.model), autocast(self.trainer.settings.precision):
+        with self.trainer.between_steps():
             if self.training_samples is None:
                 self.script["DATALOADER_DICT"][self.args.datatype]["train"](self.args, self.captioner.tokenizer)
-            sample = Subset(self.training_samples, calibration_sample(len(self.training_samples), CALIBRATION_CLIPS))
-            mams.calibrate(map(self.captioner.encode, DataLoader(sample, self.args.batch_size_val)))
+
+            def load(chosen: list[int]) -> Any:
+                return DataLoader(self.training_samples, self.args.batch_size_val, sampler=chosen)
+
+            calibrate(self.captioner, range(len(self.training_samples)), CALIBRATION_CLIPS, load=load, alone=True)

@@ -12,7 +12,7 @@ from mams_patches import ranks
 from mams_patches.backbone import load_backbone
 from mams_patches.data.manifest import Clip
 from mams_patches.models.calibration import calibration_sample
-from mams_patches.models.captioner import Captioner, mams_of
+from mams_patches.models.captioner import Captioner
 from mams_patches.models.captioning import predict
 from mams_patches.models.weights import load_exactly
 from mams_patches.runs.checkpoints import chosen_checkpoint
@@ -47,7 +47,7 @@ def time_run(run: Run, clips: Sequence[Clip], checkout: Path | None) -> dict[str
 @torch.no_grad()
 def _seconds_per_video(captioner: Captioner, clips: Sequence[Clip]) -> dict[str, float]:
     """Medians, from frames in memory to a caption. Each module gets the same videos, and the first warms it up."""
-    mams = mams_of(captioner.model)
+    mams = captioner.mams
     config = mams.config if mams else None
     modules = {"time_large": "large"} | ({"time_small": config.module_names[-2]} if config else {})
     rounds: list[dict[str, float]] = []
