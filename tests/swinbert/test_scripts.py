@@ -16,8 +16,8 @@ from mams_patches.data.video import read_frames, write_video
 from mams_patches.errors import UserError, exit_status
 from mams_patches.files import write_json
 from mams_patches.hooks import Hooks
-from mams_patches.injection.script import loaded_script
-from mams_patches.swinbert import entry, videos
+from mams_patches.injection.script import HOOKS_NAME, loaded_script
+from mams_patches.swinbert import videos
 from mams_patches.swinbert.checkpoint import MASK
 from mams_patches.swinbert.export import write_tsv
 from swinbert import layout
@@ -57,7 +57,7 @@ def main(loaded):
         with Hooks() as hooks:
             hooks.replace(sys, "argv", ["script", *map(str, arguments)])
             loaded.main(loaded.shared_configs.parse_args())
-        script_hooks = getattr(loaded, entry.HOOKS_NAME)
+        script_hooks = getattr(loaded, HOOKS_NAME)
         return SimpleNamespace(weights=script_hooks.captioner.model.state_dict(), trainer=script_hooks.trainer)
 
     return run
@@ -172,7 +172,7 @@ def test_the_switch_to_upstreams_decoder_gives_the_same_file(main, flags, saved,
     found = {}
     for decoder in ("fast", "upstream"):
         main(flags[1], "--do_eval", f"--eval_model_dir={saved}", f"--mams-decoder={decoder}")
-        assert getattr(loaded, entry.HOOKS_NAME).captioner.fast == (decoder == "fast")
+        assert getattr(loaded, HOOKS_NAME).captioner.fast == (decoder == "fast")
         found[decoder] = [best for (best,) in layout.predictions(saved)]
     assert found["fast"] == [row | {"conf": pytest.approx(row["conf"], rel=1e-4)} for row in found["upstream"]]
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mams_core import METHODS, MamsConfig
+from mams_patches import ranks
 from mams_patches.errors import UserError
 from mams_patches.runs.settings import EngineSettings, parse_value
 from mams_patches.training.trainer import Trainer, trainer_in_charge
@@ -25,6 +26,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
     for name in (*_METHOD_FIELDS, *EngineSettings.model_fields):
         group.add_argument(_flag(name), type=parse_value, default=argparse.SUPPRESS, metavar="VALUE")
+
+
+def mend_local_rank(parser: argparse.ArgumentParser) -> None:
+    """Today's launchers spell the flag with a dash, or set only the environment variable."""
+    parser.add_argument("--local-rank", dest="local_rank", type=int, help=argparse.SUPPRESS)
+    parser.set_defaults(local_rank=ranks.local_rank())
 
 
 def config_from(args: argparse.Namespace) -> MamsConfig | None:

@@ -13,6 +13,8 @@ from typing import Any
 from mams_patches.errors import exit_on_error
 from mams_patches.hooks import Hooks
 
+Original = Callable[..., Any]
+HOOKS_NAME = "_mams_hooks"  # the global in which a script keeps its `ScriptHooks`
 _hooks: ContextVar[Hooks | None] = ContextVar("current_hooks", default=None)
 _process_hooks = Hooks()
 
@@ -51,7 +53,12 @@ def loaded_script(
         yield module
 
 
-def run_main(main: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def run_script(checkout: Path, script: str, arguments: Sequence[str], logs: Path) -> None:
+    with loaded_script(checkout, script, arguments, logs / "upstream" / "stdout.txt", main=True):
+        pass
+
+
+def run_main(main: Original, *args: Any, **kwargs: Any) -> Any:
     """A wrapper for a script's `main`, which gives a user who started it directly one line for a mistake."""
     with exit_on_error() if _hooks.get() is None else contextlib.nullcontext():
         return main(*args, **kwargs)

@@ -14,10 +14,11 @@ from mams_patches.data.manifest import Clip
 from mams_patches.errors import UserError
 from mams_patches.hooks import Hooks
 from mams_patches.injection.flags import flags_for
-from mams_patches.injection.script import current_hooks, loaded_script
+from mams_patches.injection.script import current_hooks, loaded_script, run_script
+from mams_patches.injection.stand_ins.downloads import bert_weights
 from mams_patches.models.captioner import Captioner, attach_mams
 from mams_patches.models.vocabulary import write_vocabulary
-from mams_patches.mplug2 import bert, clip, compat, configuration, data
+from mams_patches.mplug2 import clip, compat, configuration, data
 from mams_patches.mplug2.building import Start, build_model
 from mams_patches.mplug2.captioner import MPlug2Captioner
 from mams_patches.mplug2.checkpoint import PRETRAINED_URL, ScriptCheckpoint
@@ -76,8 +77,7 @@ class MPlug2Backbone(Backbone[MPlug2Settings]):
                 *flags_for(run.method, run.mams),
                 *["--no_randaug"] * (not settings.randaug),
             ]
-            with loaded_script(checkout, SCRIPT, arguments, run.logs / "upstream" / "stdout.txt", main=True):
-                pass
+            run_script(checkout, SCRIPT, arguments, run.logs)
 
     @contextmanager
     def open(self, run: Run, checkout: Path | None) -> Iterator[Captioner]:
@@ -104,7 +104,7 @@ def _check_weights(settings: MPlug2Settings, weights: Path) -> None:
     if not clip.is_converted(weights):
         ScriptCheckpoint(weights)
     elif settings.bert is not None:
-        bert.weights_file(settings.bert)
+        bert_weights(settings.bert)
 
 
 BACKBONE = MPlug2Backbone()

@@ -5,7 +5,7 @@ import functools
 import importlib
 import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import IO, Any
 
 import torch
@@ -16,11 +16,11 @@ from torch import nn
 from mams_patches import ranks
 from mams_patches.errors import UserError
 from mams_patches.hooks import Hooks, is_installed
+from mams_patches.injection.script import Original
 from mams_patches.injection.stand_ins.decord import provide_decord
 from mams_patches.scoring.coco_names import coco_scores
 
 PACKAGES = ("cv2", "einops", "ruamel", "torchvision")
-Original = Callable[..., Any]
 
 
 class CocoEvaluator:

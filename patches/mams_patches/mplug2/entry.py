@@ -3,13 +3,11 @@
 import argparse
 from typing import Any
 
-from mams_patches.injection.script import current_hooks, run_main
+from mams_patches.injection.script import HOOKS_NAME, current_hooks, run_main
 from mams_patches.mplug2 import compat, script_flags, transformers5
 from mams_patches.mplug2.run_hooks import RunHooks
 from mams_patches.mplug2.script_hooks import ScriptHooks
 from mams_patches.training.trainer import trainer_in_charge
-
-_HOOKS_NAME = "_mams_hooks"
 
 
 def install_hooks() -> None:
@@ -22,7 +20,7 @@ def install_hooks() -> None:
 
 def wrap_script(script: dict[str, Any]) -> None:
     kind = ScriptHooks if trainer_in_charge.get() is None else RunHooks
-    current_hooks().set(script, _HOOKS_NAME, kind(current_hooks(), script))
+    current_hooks().set(script, HOOKS_NAME, kind(current_hooks(), script))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,8 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def attach(script: dict[str, Any], model: Any) -> None:
-    script[_HOOKS_NAME].attach(model)
+    script[HOOKS_NAME].attach(model)
 
 
 def engage(script: dict[str, Any], optimizer: Any) -> None:
-    script[_HOOKS_NAME].engage(optimizer)
+    script[HOOKS_NAME].engage(optimizer)

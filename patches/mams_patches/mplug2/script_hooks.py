@@ -15,7 +15,7 @@ from mams_patches.data.manifest import Clip
 from mams_patches.errors import UserError
 from mams_patches.hooks import Hooks
 from mams_patches.injection import flags
-from mams_patches.injection.script import run_main
+from mams_patches.injection.script import Original, run_main
 from mams_patches.models.calibration import calibrate, calibration_is_due
 from mams_patches.models.captioner import attach_mams
 from mams_patches.mplug2 import clip, compat, data, script_flags
@@ -27,7 +27,6 @@ from mams_patches.runs.settings import CALIBRATION_CLIPS
 from mams_patches.training.engines.native import autocast
 
 log = logging.getLogger(__name__)
-Original = Callable[..., Any]
 _NO_CLIPPING = 0
 _NO_DIPS = -1  # The loop dips while its batch is at most 100 times the warm-up that it is told.
 

@@ -13,12 +13,12 @@ from mams_patches.data.manifest import Clip
 from mams_patches.errors import UserError
 from mams_patches.files import write_json
 from mams_patches.injection.flags import flags_for
-from mams_patches.injection.script import loaded_script
+from mams_patches.injection.script import HOOKS_NAME, loaded_script, run_script
 from mams_patches.models.captioner import Captioner
 from mams_patches.models.vocabulary import write_vocabulary
 from mams_patches.models.weights import read_weights
 from mams_patches.runs.folder import Run
-from mams_patches.swinbert import entry, export
+from mams_patches.swinbert import export
 from mams_patches.swinbert.checkpoint import MASK
 from mams_patches.swinbert.encoders import VIDEO_SWIN_HOME
 from mams_patches.swinbert.options import NO_WEIGHTS
@@ -100,9 +100,7 @@ class SwinBertBackbone(Backbone[SwinBertSettings]):
                 "transfer_method": 0,
                 "att_mask_expansion": _MASK_EXPANSIONS[settings.mask_expansion],
             }
-        arguments = self._arguments(run, checkout, options)
-        with loaded_script(checkout, SCRIPT, arguments, run.logs / "upstream" / "stdout.txt", main=True):
-            pass
+        run_script(checkout, SCRIPT, self._arguments(run, checkout, options), run.logs)
 
     @contextmanager
     def open(self, run: Run, checkout: Path | None) -> Iterator[Captioner]:
@@ -112,7 +110,7 @@ class SwinBertBackbone(Backbone[SwinBertSettings]):
             args = script.get_custom_args(script.shared_configs)
             script.check_arguments(args)
             swin, (bert, config, _) = script.get_swin_model(args), script.get_bert_model(args)
-            model, hooks = script.VideoTransformer(args, config, swin, bert), getattr(script, entry.HOOKS_NAME)
+            model, hooks = script.VideoTransformer(args, config, swin, bert), getattr(script, HOOKS_NAME)
             model.freeze_backbone(args.freeze_backbone)
             hooks.attach(model)
             model.to(ranks.device())

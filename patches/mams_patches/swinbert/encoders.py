@@ -2,7 +2,7 @@
 
 import importlib
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,13 +12,13 @@ from torch import nn
 
 from mams_patches.errors import UserError
 from mams_patches.hooks import Hooks
+from mams_patches.injection.script import Original
 from mams_patches.models.weights import account_for, read_weights
 from mams_patches.swinbert.compat import Overridden
 from mams_patches.swinbert.options import NO_WEIGHTS, in_checkout
 from mams_patches.swinbert.settings import STAGES
 
 log = logging.getLogger(__name__)
-Original = Callable[..., Any]
 VIDEO_SWIN_HOME = "https://github.com/SwinTransformer/Video-Swin-Transformer"
 _IMAGE_SWIN_HOME = "https://github.com/microsoft/Swin-Transformer"
 _REBUILT = ("*.relative_position_index",)

@@ -3,12 +3,11 @@
 import argparse
 from typing import Any
 
-from mams_patches.injection.script import current_hooks
+from mams_patches.injection.script import HOOKS_NAME, current_hooks
 from mams_patches.swinbert import compat, options
 from mams_patches.swinbert.script_hooks import ScriptHooks
 from mams_patches.swinbert.training_hooks import TrainingHooks
 
-HOOKS_NAME = "_mams_hooks"
 _STAND_INS_NAME = "_mams_stand_ins"
 
 

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 
-from mams_patches import ranks
 from mams_patches.errors import UserError
 from mams_patches.injection import flags
 from mams_patches.swinbert.settings import STAGES, check_video_shape
@@ -27,11 +26,10 @@ _MODES = ("do_train", "do_eval", "do_test")
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    # Today's launchers spell the flag with a dash, or set only the environment variable.
-    parser.add_argument("--local-rank", dest="local_rank", type=int, help=argparse.SUPPRESS)
+    flags.mend_local_rank(parser)
     flags.add_flags(parser)
     # No default method, so that evaluation can tell a typed one from the one that the weights were trained with.
-    parser.set_defaults(local_rank=ranks.local_rank(), mams_method=None)
+    parser.set_defaults(mams_method=None)
     group = parser.add_argument_group("MAMS for SwinBERT", "See docs/swinbert.md in the mams repository.")
 
     def add(name: str, text: str, **options: Any) -> None:

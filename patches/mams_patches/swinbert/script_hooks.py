@@ -1,6 +1,5 @@
 """Wrappers for the functions that both of upstream's scripts have. Each is named after the one that it wraps."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -8,13 +7,11 @@ from mams_patches import ranks
 from mams_patches.errors import UserError
 from mams_patches.hooks import Hooks
 from mams_patches.injection import flags
-from mams_patches.injection.script import run_main
+from mams_patches.injection.script import Original, run_main
 from mams_patches.models.captioner import attach_mams
 from mams_patches.swinbert import encoders, options, videos
 from mams_patches.swinbert.captioner import SwinBertCaptioner
 from mams_patches.swinbert.checkpoint import CheckpointWatch
-
-Original = Callable[..., Any]
 
 
 class ScriptHooks:

@@ -1,13 +1,13 @@
 """SwinBERT's settings and recipes."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Literal, Self
 
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from mams_patches.errors import UserError
 from mams_patches.models.vocabulary import FROM_CAPTIONS
-from mams_patches.runs.settings import TrainSettings
+from mams_patches.runs.transformer_settings import TransformerSettings
 
 FRAMES_PER_SLOT = 2
 PIXELS_PER_TOKEN = 32
@@ -16,24 +16,19 @@ FROM_CHECKOUT = "upstream"
 """The `vocabulary` of bert-base-uncased, which upstream ships."""
 POSITIONS = 512
 
-Rate = Annotated[float, Field(ge=0, lt=1)]
 
-
-class SwinBertSettings(TrainSettings):
+class SwinBertSettings(TransformerSettings):
     resolution: PositiveInt
     crop: Literal["random", "centre"]
     swin_width: PositiveInt
     swin_heads: PositiveInt
     swin_depths: tuple[PositiveInt, PositiveInt, PositiveInt, PositiveInt]
     swin_window: tuple[PositiveInt, PositiveInt, PositiveInt]
-    drop_path: Rate = 0.2
+    drop_path: float = Field(default=0.2, ge=0, lt=1)
     swin_rate_factor: NonNegativeFloat
     recompute_swin: bool
     feature_width: PositiveInt
-    width: PositiveInt
-    heads: PositiveInt
     layers: PositiveInt
-    dropout: Rate = 0.1
     learn_mask: bool = True
     sparsity_weight: NonNegativeFloat = 0.5
     mask_expansion: Literal["random", "diagonal", "bilinear"] = "random"
@@ -48,10 +43,8 @@ class SwinBertSettings(TrainSettings):
     @model_validator(mode="after")
     def _shapes_fit(self) -> Self:
         check_video_shape(self.frames, self.resolution, ("frames", "resolution"))
-        for prefix in ("", "swin_"):
-            width, heads = getattr(self, f"{prefix}width"), getattr(self, f"{prefix}heads")
-            if width % heads:
-                raise ValueError(f"{prefix}width={width} must be a multiple of {prefix}heads={heads}")
+        if self.swin_width % self.swin_heads:
+            raise ValueError(f"swin_width={self.swin_width} must be a multiple of swin_heads={self.swin_heads}")
         return self
 
 

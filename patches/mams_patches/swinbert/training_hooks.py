@@ -19,11 +19,12 @@ from torch.utils.data import DataLoader
 from mams_patches.backbone import load_backbone
 from mams_patches.errors import UserError
 from mams_patches.injection import flags
+from mams_patches.injection.script import Original
 from mams_patches.models.calibration import calibrate, calibration_is_due
 from mams_patches.runs.settings import CALIBRATION_CLIPS
 from mams_patches.swinbert import options, videos
 from mams_patches.swinbert.compat import Overridden
-from mams_patches.swinbert.script_hooks import Original, ScriptHooks
+from mams_patches.swinbert.script_hooks import ScriptHooks
 from mams_patches.training.engines.native import autocast
 from mams_patches.training.run_trainer import RunTrainer
 

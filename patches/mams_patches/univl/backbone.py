@@ -17,13 +17,13 @@ from mams_patches.data.video import read_frames
 from mams_patches.errors import UserError
 from mams_patches.files import atomic_path
 from mams_patches.injection.flags import flags_for
-from mams_patches.injection.script import loaded_script
+from mams_patches.injection.script import HOOKS_NAME, loaded_script, run_script
 from mams_patches.models.captioner import Captioner
 from mams_patches.models.vocabulary import bert_words
 from mams_patches.models.weights import account_for, read_weights
 from mams_patches.runs.folder import Run
 from mams_patches.training.run_trainer import RunTrainer
-from mams_patches.univl import assets, entry, export, rows
+from mams_patches.univl import assets, export, rows
 from mams_patches.univl.script_hooks import PRETRAINING_HEADS
 from mams_patches.univl.settings import UniVLSettings, recipe
 
@@ -82,16 +82,14 @@ class UniVLBackbone(Backbone[UniVLSettings]):
 
     def train(self, run: Run, clips: Sequence[Clip], checkout: Path | None, trainer: RunTrainer) -> None:
         assert checkout is not None
-        arguments = self.training_arguments(run, trainer.epochs)
-        with loaded_script(checkout, SCRIPT, arguments, run.logs / "upstream" / "stdout.txt", main=True):
-            pass
+        run_script(checkout, SCRIPT, self.training_arguments(run, trainer.epochs), run.logs)
 
     @contextmanager
     def open(self, run: Run, checkout: Path | None) -> Iterator[Captioner]:
         assert checkout is not None
         with loaded_script(checkout, SCRIPT, [*self._model_arguments(run), "--do_eval"], main=False) as script:
             script.init_model(script.get_args(), ranks.device(), 1, ranks.local_rank())
-            captioner = getattr(script, entry.HOOKS_NAME).captioner
+            captioner = getattr(script, HOOKS_NAME).captioner
             captioner.settings = self.settings(run)
             yield captioner
 

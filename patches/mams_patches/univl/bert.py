@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from mams_patches.files import atomic_path, cache_dir
-from mams_patches.models.vocabulary import model_file
+from mams_patches.injection.stand_ins.downloads import bert_file, bert_weights
 from mams_patches.models.weights import read_weights
 
 
@@ -16,12 +16,9 @@ def bert_folder(name: str, modules: Path, *, with_weights: bool) -> str:
     source = next((str(place.resolve()) for place in (modules / name, Path(name)) if place.exists()), name)
     if Path(source).is_file() or (Path(source) / "bert_config.json").is_file():
         return name
-    if source.startswith("bert-"):
-        source = f"google-bert/{source}"
-    files = {"vocab.txt": model_file(source, "vocab.txt"), "bert_config.json": model_file(source, "config.json")}
+    files = {"vocab.txt": bert_file(source, "vocab.txt"), "bert_config.json": bert_file(source, "config.json")}
     if with_weights:
-        is_pickled = (Path(source) / "pytorch_model.bin").is_file()
-        files["pytorch_model.bin"] = model_file(source, "pytorch_model.bin" if is_pickled else "model.safetensors")
+        files["pytorch_model.bin"] = bert_weights(source)
     identity = [(str(file.resolve()), file.stat().st_mtime_ns) for file in files.values()]
     folder = cache_dir() / "univl-bert" / hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
     for target, file in files.items():

@@ -6,13 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
-from mams_patches import ranks
 from mams_patches.injection import flags
-from mams_patches.injection.script import current_hooks
+from mams_patches.injection.script import HOOKS_NAME, current_hooks
 from mams_patches.univl import compat
 from mams_patches.univl.script_hooks import ScriptHooks
-
-HOOKS_NAME = "_mams_hooks"
 
 
 def install_hooks() -> None:
@@ -24,9 +21,7 @@ def wrap_script(script: dict[str, Any]) -> None:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    # Today's launchers spell the flag with a dash, or set only the environment variable.
-    parser.add_argument("--local-rank", dest="local_rank", type=int, help=argparse.SUPPRESS)
-    parser.set_defaults(local_rank=ranks.local_rank())
+    flags.mend_local_rank(parser)
     flags.add_flags(parser)
 
 

@@ -1,7 +1,7 @@
 """Wrappers for the functions of `main_task_caption.py`. Each is named after the one that it wraps."""
 
 import argparse
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from mams_patches.errors import UserError
 from mams_patches.hooks import Hooks
 from mams_patches.injection import flags
-from mams_patches.injection.script import run_main
+from mams_patches.injection.script import Original, run_main
 from mams_patches.models.calibration import calibrate, calibration_is_due
 from mams_patches.models.captioner import attach_mams
 from mams_patches.models.weights import account_for, restore_mams
@@ -25,7 +25,6 @@ from mams_patches.univl.bert import bert_folder
 from mams_patches.univl.captioner import UniVLCaptioner
 from mams_patches.univl.settings import UniVLSettings
 
-Original = Callable[..., Any]
 _CLIP = 1.0  # the norm that upstream's loop clips to
 PRETRAINING_HEADS = ("cls.*", "cls_visual.*")
 _NOT_IN_STAGE_ONE = ("cross.*", "decoder.*", "similarity_dense.*")
