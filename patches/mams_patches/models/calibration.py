@@ -1,8 +1,9 @@
 """Setting the inference thresholds from training clips."""
 
 import random
-from collections.abc import Callable, Iterable, Sequence
 from typing import Any
+
+from torch.utils.data import DataLoader
 
 from mams_core import without_dropout
 from mams_patches import ranks
@@ -20,24 +21,19 @@ def calibration_is_due(captioner: Captioner, *, for_saving: bool) -> bool:
     return mams is not None and not len(mams.calibration.values) and (for_saving or mams.needs_calibration)
 
 
-def calibrate(
-    captioner: Captioner,
-    training_clips: Sequence[Any],
-    limit: int,
-    *,
-    load: Callable[[list[Any]], Iterable[Any]] | None = None,
-    alone: bool = False,
-) -> None:
-    """Set the inference thresholds, to the same values on every rank.
+def calibrate(captioner: Captioner, training_clips: Any, limit: int, *, alone: bool = False, **loading: Any) -> None:
+    """Set the inference thresholds, to the same values on every rank. A rank that is `alone` sets only its own.
 
-    A script with data of its own gives any keys as `training_clips`, and a `load` that reads some as `captioner.load`
-    would. A rank that is `alone` neither waits for the others nor tells them.
+    A script gives upstream's data set as `training_clips`, with the options of its `DataLoader` as `loading`.
     """
     if (mams := captioner.mams) is None:
         return
     if alone or ranks.rank() == 0:
-        sample = [training_clips[index] for index in calibration_sample(len(training_clips), limit)]
+        chosen = calibration_sample(len(training_clips), limit)
         with without_dropout(captioner.model):
-            mams.calibrate(map(captioner.encode, load(sample)) if load else captioner.batches(sample))
+            if loading:
+                mams.calibrate(map(captioner.encode, DataLoader(training_clips, sampler=chosen, **loading)))
+            else:
+                mams.calibrate(captioner.batches([training_clips[index] for index in chosen]))
     if not alone:
         mams.calibration.values = ranks.gather(mams.calibration.values)[0]

@@ -10,7 +10,6 @@ from typing import Any, NoReturn
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader
 
 from mams_patches.data.manifest import Clip
 from mams_patches.data.video import Video
@@ -62,12 +61,8 @@ def check_annotation_files(config: dict[str, Any]) -> None:
         config["video_root"] = config["video_root"].removesuffix('"')  # a typo in upstream's MSR-VTT file
 
 
-def video_names(samples: Any) -> list[str]:
-    return list(dict.fromkeys(row["video_id"] for row in samples.ann))
-
-
 def check_videos_exist(samples: Any) -> None:
-    for name in video_names(samples):
+    for name in dict.fromkeys(row["video_id"] for row in samples.ann):
         if not any(Path(samples.video_root, f"{name}{suffix}").is_file() for suffix in (".mp4", ".avi")):
             raise UserError(f"video_root {samples.video_root} has no {name}.mp4 or .avi; set it in the --config file")
 
@@ -78,8 +73,8 @@ def test_transform(config: Mapping[str, Any]) -> Callable[[torch.Tensor], torch.
     return transform
 
 
-def loader_like(test: Any, names: Sequence[str]) -> DataLoader[Any]:
-    """The videos `names`, read as the loader `test` reads its own."""
-    samples = copy.copy(test.dataset)
+def as_test_samples(training: Any, test: Any) -> Any:
+    """Each training video once, read as test videos are."""
+    samples, names = copy.copy(test), dict.fromkeys(row["video_id"] for row in training.ann)
     samples.ann = [{"video_id": name, "golden_captions": []} for name in names]
-    return DataLoader(samples, test.batch_size, num_workers=test.num_workers, collate_fn=test.collate_fn)
+    return samples

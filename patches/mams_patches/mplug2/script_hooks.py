@@ -1,7 +1,6 @@
 """Wrappers for the functions of `video_caption_mplug2.py`. Each is named after the one that it wraps."""
 
 import argparse
-import functools
 import logging
 from collections.abc import Callable
 from pathlib import Path
@@ -147,7 +146,8 @@ class ScriptHooks:
         """The script evaluates before it saves, so each checkpoint holds its thresholds."""
         if not calibration_is_due(self.captioner, for_saving=not self.args.evaluate):
             return
-        if not (names := data.video_names(self.training_samples)):
+        if not len(samples := data.as_test_samples(self.training_samples, test_loader.dataset)):
             raise UserError("routing is calibrated on training videos, and train_file is empty; or set --mams-module")
+        loading = {name: getattr(test_loader, name) for name in ("batch_size", "num_workers", "collate_fn")}
         with self.trainer.between_steps():
-            calibrate(self.captioner, names, CALIBRATION_CLIPS, load=functools.partial(data.loader_like, test_loader))
+            calibrate(self.captioner, samples, CALIBRATION_CLIPS, **loading)

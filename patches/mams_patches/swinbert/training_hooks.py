@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader
+from torch.utils.data import default_collate
 
 from mams_patches.backbone import load_backbone
 from mams_patches.errors import UserError
@@ -150,15 +150,16 @@ class TrainingHooks(ScriptHooks):
 
     def _calibrate(self, *, for_saving: bool) -> None:
         """Every rank reads the same videos, and so gets the same thresholds."""
+        if not calibration_is_due(self.captioner, for_saving=for_saving):
+            return
+        loading = {"batch_size": self.args.per_gpu_eval_batch_size, "num_workers": self.args.num_workers}
+        with self.trainer.between_steps():
+            samples = self.captioner.data_set(self.args.train_yaml, for_training=False)
+            calibrate(self.captioner, samples, CALIBRATION_CLIPS, alone=True, collate_fn=_model_inputs, **loading)
 
-        def load(chosen: list[int]) -> Iterator[Any]:
-            size, workers = self.args.per_gpu_eval_batch_size, self.args.num_workers
-            return (tensors for _, tensors, _ in DataLoader(samples, size, sampler=chosen, num_workers=workers))
 
-        if calibration_is_due(self.captioner, for_saving=for_saving):
-            with self.trainer.between_steps():
-                samples = self.captioner.data_set(self.args.train_yaml, for_training=False)
-                calibrate(self.captioner, range(len(samples)), CALIBRATION_CLIPS, load=load, alone=True)
+def _model_inputs(samples: list[Any]) -> Any:
+    return default_collate([tensors for _, tensors, _ in samples])
 
 
 def _for_the_loop(args: Any) -> Any:

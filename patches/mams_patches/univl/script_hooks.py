@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader
 
 from mams_patches.errors import UserError
 from mams_patches.hooks import Hooks
@@ -138,8 +137,5 @@ class ScriptHooks:
         with self.trainer.between_steps():
             if self.training_samples is None:
                 self.script["DATALOADER_DICT"][self.args.datatype]["train"](self.args, self.captioner.tokenizer)
-
-            def load(chosen: list[int]) -> Any:
-                return DataLoader(self.training_samples, self.args.batch_size_val, sampler=chosen)
-
-            calibrate(self.captioner, range(len(self.training_samples)), CALIBRATION_CLIPS, load=load, alone=True)
+            samples, size = self.training_samples, self.args.batch_size_val
+            calibrate(self.captioner, samples, CALIBRATION_CLIPS, alone=True, batch_size=size)
