@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from mams_core import Mams
 from mams_patches.backbone import load_backbone
 from mams_patches.data.manifest import read_manifest, write_manifest
 from mams_patches.errors import UserError
@@ -16,6 +17,7 @@ from mams_patches.models.weights import load_exactly
 from mams_patches.runs.checkpoints import chosen_checkpoint
 from mams_patches.runs.folder import open_run
 from mams_patches.training.run_trainer import RunTrainer
+from mams_tools.bench.meters import flop_counter
 from mams_tools.bench.session import run_bench
 from mams_tools.runs.evaluation import Inference, evaluate, file_clips, predict_clips
 from mams_tools.runs.training import checkout_for
@@ -145,9 +147,21 @@ def test_mams_is_added_to_a_baseline_only_on_purpose(micro, manifest, run, tmp_p
 
 
 def test_bench(micro):
-    result = run_bench(micro.name, "tiny", 1, 1, True, micro.settings | micro.bench, None)
+    routing_flops = []
+
+    def counted(dispatch, *arguments, **options):
+        with flop_counter() as counter:
+            routed = dispatch(*arguments, **options)
+        routing_flops.append(counter.get_total_flops())
+        return routed
+
+    with Hooks() as hooks:
+        hooks.wrap(Mams, "dispatch", counted)
+        result = run_bench(micro.name, "tiny", 1, 1, True, micro.settings | micro.bench, None)
     flops = {name: variant["flops"] for name, variant in result["variants"].items()}
     assert result["captions_equal"]
     assert flops["fast-small"] < flops["fast"] <= flops["upstream"]
-    assert result["routing_overhead"] == flops["fast-large"] / flops["fast"] - 1 > 0
+    # The bench takes the difference of two whole captionings; here the router's own work was counted.
+    assert routing_flops[0] > 0
+    assert result["routing_overhead"] * flops["fast"] == pytest.approx(routing_flops[0])
     assert result["training_step"]["small_share"] == 0.5

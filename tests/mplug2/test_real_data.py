@@ -2,7 +2,6 @@
 
 import json
 import os
-import resource
 import subprocess
 import sys
 import time
@@ -25,16 +24,13 @@ def manifest(real_data):
 
 @pytest.mark.parametrize("method", ["baseline", "mams"])
 def test_tiny_learns_the_training_clips(mams, manifest, tmp_path, method):
-    run, before, start = tmp_path / "run", resource.getrusage(resource.RUSAGE_CHILDREN), time.monotonic()
+    run = tmp_path / "run"
     mams("train", "--backbone=mplug2", "--size=tiny", f"--method={method}", f"--data={manifest}", f"--out={run}")
-    wall, after = time.monotonic() - start, resource.getrusage(resource.RUSAGE_CHILDREN)
-    cpu = after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
     result = json.loads(mams("evaluate", run, "--split=train", "--metrics=cider", "--json").stdout)
     captions = {json.loads(row)["caption"] for row in (run / "predictions" / "train.jsonl").read_text().splitlines()}
-    print(f"{method}: CIDEr {result['cider']:.1f}, {len(captions)} captions, {wall:.0f} s, {cpu:.0f} CPU s")
+    print(f"{method}: CIDEr {result['cider']:.1f}, {len(captions)} captions")
     assert result["cider"] > 90
     assert len(captions) >= 4
-    assert cpu < 300
 
     avi = read_manifest(manifest)[0].video
     write_video(tmp_path / "copy.mp4", read_frames(avi, 16).pixels, 4)

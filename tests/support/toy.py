@@ -1,4 +1,4 @@
-"""The smallest captioner that MAMS can be attached to. It is also the worked example of docs/adding-a-backbone.md."""
+"""The smallest captioner that MAMS can be attached to. It is also the worked example of docs/architecture.md."""
 
 import torch
 from torch import nn
