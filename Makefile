@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install demo test lint
+.PHONY: install demo test lint check
 
 install: $(VENV)/.dev
 
@@ -17,6 +17,11 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
 	$(BIN)/mypy
+
+# For use between commits: the method, the data, the patch series, and the commands on GIT.
+check: lint
+	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile \
+		tests/core tests/data tests/git tests/series tests/test_hooks.py tests/tools/test_run_commands.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
