@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from mams_core import METHODS, MamsConfig
+from mams_patches import ranks
 from mams_patches.errors import UserError
 from mams_patches.runs.settings import EngineSettings, parse_value
-from mams_patches.training.trainer import Trainer, run_trainer
+from mams_patches.training.trainer import Trainer, trainer_in_charge
 
 # Upstream's encoders run before MAMS sees a video, which leaves a glance nothing to save.
 _METHODS = tuple(name for name, preset in METHODS.items() if preset.get("router") != "glance")
@@ -27,6 +28,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
     for name in (*_METHOD_FIELDS, *EngineSettings.model_fields):
         group.add_argument(_flag(name), type=parse_value, default=argparse.SUPPRESS, metavar="VALUE")
+
+
+def mend_local_rank(parser: argparse.ArgumentParser) -> None:
+    """Today's launchers spell the flag with a dash, or set only the environment variable."""
+    parser.add_argument("--local-rank", dest="local_rank", type=int, help=argparse.SUPPRESS)
+    parser.set_defaults(local_rank=ranks.local_rank())
 
 
 def config_from(args: argparse.Namespace) -> MamsConfig | None:
@@ -47,7 +54,7 @@ def trainer_for(args: argparse.Namespace, logs: Path, accumulation: int, epochs:
     `defaults` are the engine settings that upstream's own flags ask for.
     """
     settings = EngineSettings.parse({**defaults, **_given(args, tuple(EngineSettings.model_fields))})
-    return run_trainer.get() or Trainer(settings, logs, accumulation, epochs)
+    return trainer_in_charge.get() or Trainer(settings, logs, accumulation, epochs)
 
 
 def flags_for(method: str, config: MamsConfig | None) -> list[str]:

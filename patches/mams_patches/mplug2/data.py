@@ -16,8 +16,6 @@ from mams_patches.data.video import Video
 from mams_patches.errors import UserError
 from mams_patches.files import write_json_lines
 from mams_patches.hooks import Hooks
-from mams_patches.models.calibration import calibration_sample
-from mams_patches.runs.settings import CALIBRATION_CLIPS
 
 ANNOTATIONS = "train.jsonl"
 _DATA_SETS = "dataset.video_downstream_datasets"
@@ -75,11 +73,8 @@ def test_transform(config: Mapping[str, Any]) -> Callable[[torch.Tensor], torch.
     return transform
 
 
-def calibration_samples(training: Any, test: Any) -> Any:
-    """Some of the training videos, read as test videos are."""
-    names = list(dict.fromkeys(row["video_id"] for row in training.ann))
-    samples = copy.copy(test)
-    samples.ann = [
-        {"video_id": names[index], "golden_captions": []} for index in calibration_sample(len(names), CALIBRATION_CLIPS)
-    ]
+def as_test_samples(training: Any, test: Any) -> Any:
+    """Each training video once, read as test videos are."""
+    samples, names = copy.copy(test), dict.fromkeys(row["video_id"] for row in training.ann)
+    samples.ann = [{"video_id": name, "golden_captions": []} for name in names]
     return samples

@@ -6,14 +6,15 @@ from typing import Any
 
 from mams_patches import ranks
 from mams_patches.hooks import Hooks
+from mams_patches.injection.script import Original
 from mams_patches.mplug2 import data
 from mams_patches.mplug2.backbone import BACKBONE
 from mams_patches.mplug2.building import Start
 from mams_patches.mplug2.schedule import BATCHES_PER_UPDATE, schedule_position
-from mams_patches.mplug2.script_hooks import Original, ScriptHooks
+from mams_patches.mplug2.script_hooks import ScriptHooks
 from mams_patches.mplug2.settings import MPlug2Settings, Switches
 from mams_patches.training.run_trainer import RunTrainer
-from mams_patches.training.trainer import run_trainer
+from mams_patches.training.trainer import trainer_in_charge
 
 
 class RunHooks(ScriptHooks):
@@ -21,7 +22,7 @@ class RunHooks(ScriptHooks):
 
     def __init__(self, hooks: Hooks, script: dict[str, Any]) -> None:
         super().__init__(hooks, script)
-        trainer = run_trainer.get()
+        trainer = trainer_in_charge.get()
         assert isinstance(trainer, RunTrainer) and isinstance(trainer.settings, MPlug2Settings)
         self.settings = settings = trainer.settings
         self.read = functools.partial(BACKBONE.read, settings)

@@ -1,33 +1,29 @@
 """Wrappers for the functions of `main_task_caption.py`. Each is named after the one that it wraps."""
 
 import argparse
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Subset
 
-from mams_core import without_dropout
 from mams_patches.errors import UserError
 from mams_patches.hooks import Hooks
 from mams_patches.injection import flags
-from mams_patches.injection.script import run_main
-from mams_patches.models.calibration import calibration_sample
-from mams_patches.models.captioner import attach_mams, mams_of
+from mams_patches.injection.script import Original, run_main
+from mams_patches.models.calibration import calibrate, calibration_is_due
+from mams_patches.models.captioner import attach_mams
 from mams_patches.models.weights import account_for, restore_mams
 from mams_patches.runs.settings import CALIBRATION_CLIPS
 from mams_patches.training.engines.native import autocast
-from mams_patches.training.sampling import random_state_kept
-from mams_patches.training.trainer import run_trainer
+from mams_patches.training.trainer import trainer_in_charge
 from mams_patches.univl import compat
 from mams_patches.univl.adapter import as_batch
 from mams_patches.univl.bert import bert_folder
 from mams_patches.univl.captioner import UniVLCaptioner
 from mams_patches.univl.settings import UniVLSettings
 
-Original = Callable[..., Any]
 _CLIP = 1.0  # the norm that upstream's loop clips to
 PRETRAINING_HEADS = ("cls.*", "cls_visual.*")
 _NOT_IN_STAGE_ONE = ("cross.*", "decoder.*", "similarity_dense.*")
@@ -53,7 +49,7 @@ class ScriptHooks:
     def __init__(self, hooks: Hooks, script: dict[str, Any]) -> None:
         self.hooks, self.script = hooks, script
         self.training_samples: Any = None
-        managed = run_trainer.get() is not None
+        managed = trainer_in_charge.get() is not None
         compat.count_ranks_as_gpus(hooks, script, always=managed)
         hooks.wrap(script, "main", run_main)
         for name in ("get_args", "prep_optimizer", "save_model", "load_model", "eval_epoch", "beam_decode_step"):
@@ -124,7 +120,7 @@ class ScriptHooks:
 
     def beam_decode_step(self, original: Original, decoder: Any, beams: list[Any], *rest: Any) -> Any:
         """Routes each clip once, at the first step, and finishes all the searches there."""
-        mams, adapter = mams_of(self.captioner.model), self.captioner.adapter
+        mams, adapter = self.captioner.mams, self.captioner.adapter
         if mams is None and not self.captioner.fast:
             return original(decoder, beams, *rest)
         _, _, beam_count, _, repeated = rest
@@ -135,11 +131,11 @@ class ScriptHooks:
         return []
 
     def _calibrate(self) -> None:
-        mams = mams_of(self.captioner.model)
-        if mams is None or len(mams.calibration.values) or not (self.args.do_train or mams.needs_calibration):
+        """Only the first rank saves and evaluates."""
+        if not calibration_is_due(self.captioner, for_saving=self.args.do_train):
             return
-        with random_state_kept(), without_dropout(self.captioner.model), autocast(self.trainer.settings.precision):
+        with self.trainer.between_steps():
             if self.training_samples is None:
                 self.script["DATALOADER_DICT"][self.args.datatype]["train"](self.args, self.captioner.tokenizer)
-            sample = Subset(self.training_samples, calibration_sample(len(self.training_samples), CALIBRATION_CLIPS))
-            mams.calibrate(map(self.captioner.encode, DataLoader(sample, self.args.batch_size_val)))
+            samples, size = self.training_samples, self.args.batch_size_val
+            calibrate(self.captioner, samples, CALIBRATION_CLIPS, alone=True, batch_size=size)
