@@ -105,6 +105,8 @@ def test_files_are_captioned_by_the_module_that_is_asked_for(run, manifest):
     results = [model.caption(files, **routing) for routing in routings]
     assert [{each.module for each in captions} for captions in results] == [{"small"}, {"large"}, {"small"}]
     assert [each.video for each in results[0]] == files
+    short = model.caption(files, module="large", max_tokens=1, beams=2)
+    assert max(len(each.text.split()) for each in short) == 1 < max(len(each.text.split()) for each in results[1])
     for caption in model.stream(files[0], module="small"):
         assert (caption.text, Path.cwd()) == (results[0][0].text, folder)
         if files[0].suffix == ".npy":

@@ -11,10 +11,12 @@ import mams
 from mams_patches.data.manifest import Clip
 from mams_patches.data.video import pictures, read_frames, write_video
 from mams_patches.hooks import Hooks
+from mams_patches.models.cached_search import beam_search
 from mams_patches.models.hub import model_folder
 from mams_patches.models.options import Loading, Routing, Wording
 from mams_patches.smolvlm.pretrained import SmolVlm
 from mams_patches.smolvlm.prompt import QUESTIONS
+from mams_patches.smolvlm.search import LikeliestCaption
 
 
 def token_ids(source, paths, wording, **clip):
@@ -49,9 +51,10 @@ def test_with_every_frame_our_ids_are_transformers_own(folder, source, frames, t
         write_video(tmp_path / f"{index}.mkv", pixels, fps)
     ours = token_ids(source, sorted(tmp_path.iterdir()), Wording("full", max_tokens=12, beams=beams))
     expected = [
-        transformers_ids(folder, *case, QUESTIONS["full"], max_new_tokens=12, num_beams=beams) for case in cases
+        transformers_ids(folder, *case, QUESTIONS["full"], max_new_tokens=12, num_beams=beams, length_penalty=0)
+        for case in cases
     ]
-    assert [ids[: len(theirs)] for ids, theirs in zip(ours, expected, strict=True)] == expected
+    assert ours == expected
     assert len(set(map(tuple, expected))) == 3
 
 
@@ -105,12 +108,29 @@ def test_generation_stops_after_the_first_sentence(model, videos):
         return torch.nn.functional.one_hot(torch.tensor([[steps[-1]]]), logits.shape[-1]).float()
 
     with captioner.model.lm_head.register_forward_hook(dictate):
-        assert model.caption(videos["still"]).text == "Dr. No runs 3.5 km."
+        assert model.caption(videos["still"], beams=1).text == "Dr. No runs 3.5 km."
         assert len(steps) == len(" Dr. No runs 3.5 km. ")
         steps.clear()
         assert model.caption(videos["still"], detail="full", max_tokens=30).text == "Dr. No runs 3.5 km."
         steps.clear()
         assert model.caption(videos["still"], detail="full", max_tokens=len(script)).text.endswith("a long while.")
+
+
+def test_beams_find_a_likelier_sentence_that_greedy_search_passes_by():
+    """After the start, word 1 has 0.6 and then a coin toss for ever; word 2 has 0.4, and completes the caption."""
+
+    class Decoder:
+        caches = ()
+
+        def __call__(self, ids):
+            return torch.tensor([0, 0.5, 0, 0.5] if ids.shape[1] else [0, 0.6, 0.4, 0]).log().expand(len(ids), -1)
+
+    def search(beams):
+        return beam_search(Decoder(), torch.zeros(1, 0).long(), LikeliestCaption(beams, 5, 0, lambda ids, _: 2 in ids))[
+            0
+        ]
+
+    assert (search(2), len(search(1))) == ([2, 0], 5)
 
 
 def test_a_prompt_that_looks_like_a_special_token_stays_text(model, videos):

@@ -30,7 +30,7 @@ def test_every_option_of_caption_reaches_the_model(command, chosen, model, video
         return json.loads(command("caption", videos["four"], *chosen, *options, "--json"))["captions"][0]
 
     assert row().keys() == {"id", "video", "caption", "module", "frames", "times", "significance", "score", "threshold"}
-    options = [{}, {"detail": "full"}, {"prompt": "Who?"}, {"max_tokens": 3}, {"beams": 4}, {"budget": 1}]
+    options = [{}, {"detail": "full"}, {"prompt": "Who?"}, {"max_tokens": 3}, {"beams": 1}, {"budget": 1}]
     captions = [row(*(f"--{key.replace('_', '-')}={value}" for key, value in each.items())) for each in options]
     assert [each["caption"] for each in captions] == [model.caption(videos["four"], **each).text for each in options]
     assert len({each["caption"] for each in captions}) == len(options)
@@ -71,7 +71,7 @@ def test_bench_compares_with_stock_and_with_even_frames_at_our_count(command, ch
     def in_this_process(source, variant, clips):
         return real_clips.measure(type(source)(source.name, variant.loading), variant, clips)
 
-    monkeypatch.setattr(real_clips, "_in_own_process", in_this_process)  # Nine processes would take a minute to start.
+    monkeypatch.setattr(real_clips, "_in_own_process", in_this_process)  # Ten processes would take a minute to start.
     result = json.loads(command("bench", "--backbone", "smolvlm", *chosen, "--data", manifest, "--videos", 3, "--json"))
     variants = result["variants"]
     assert {name: 3 * each["frames"] for name, each in variants.items()} == {

@@ -76,15 +76,17 @@ class Model:
         """The same captions in the same order, each as soon as it is made."""
         for name in sorted(options.keys() - Options.__annotations__.keys()):
             raise TypeError(f"unknown option {name!r}; choose from {', '.join(Options.__annotations__)}")
-        get, source = options.get, self._source
-        wording = Wording(get("detail"), get("prompt"), get("max_tokens"), get("beams"))
-        routing = Routing(get("module"), get("small_share"), get("budget"))
+        wording = Wording(options.get("detail"), options.get("prompt"), options.get("max_tokens"), options.get("beams"))
+        routing, source = (
+            Routing(options.get("module"), options.get("small_share"), options.get("budget")),
+            self._source,
+        )
         with tempfile.TemporaryDirectory() as temporary, _as_user_errors():
             source.routed(routing)
-            clips, arrays = _clips(videos, Path(temporary), get("fps", 1.0))
+            clips, arrays = _clips(videos, Path(temporary), options.get("fps", 1.0))
             if not clips:
                 return
-            clips = source.readable(clips, get("skip_bad", False))
+            clips = source.readable(clips, options.get("skip_bad", False))
             with source.open() as captioner:
                 rows = source.predict(captioner, clips, routing, wording)
                 # The caller's code must not run while upstream's script has the working folder and stdout.

@@ -12,8 +12,8 @@ from mams_patches.data.manifest import Clip
 from mams_patches.errors import UserError
 from mams_patches.git.api import CONFIG_FILE, WEIGHTS_FILE
 from mams_patches.git.settings import GitSettings
-from mams_patches.models.hub import read_model_json
-from mams_patches.models.vocabulary import FROM_CAPTIONS, model_file, write_vocabulary
+from mams_patches.models.hub import model_file, read_model_json
+from mams_patches.models.vocabulary import FROM_CAPTIONS, write_vocabulary
 from mams_patches.models.weights import MAMS_PREFIX, read_weights
 
 log = logging.getLogger(__name__)

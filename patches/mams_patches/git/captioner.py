@@ -79,13 +79,9 @@ class GitCaptioner(TrainedCaptioner):
         result = self.adapter.loss(self.adapter.large, batch)
         return result.sums.sum() / result.counts.sum()
 
-    def word(self, wording: Wording) -> None:
-        wording.refuse_all_but("max_tokens", "beams")
-        tokens, room = wording.max_tokens or self.settings.max_words + 1, self.model.config.max_position_embeddings
-        self.adapter.options = {
-            "max_new_tokens": min(tokens, room - 1),
-            "num_beams": wording.beams or self.settings.beams,
-        }
+    def limit_search(self, beams: int | None, tokens: int) -> None:
+        longest = min(tokens, self.settings.max_words + 1)
+        self.adapter.options = {"max_new_tokens": longest, "num_beams": beams or self.settings.beams}
 
     def text(self, caption: Tensor) -> str:
         return str(self.tokenizer.decode(caption[0].tolist(), skip_special_tokens=True))

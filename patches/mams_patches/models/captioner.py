@@ -1,5 +1,6 @@
 """A built model as the commands see it, and MAMS's place in it."""
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -12,6 +13,7 @@ from mams_core import Adapter, Batch, Glance, Mams, MamsConfig
 from mams_patches import ranks
 from mams_patches.data.manifest import Clip
 from mams_patches.data.prefetch import prefetched
+from mams_patches.errors import UserError
 from mams_patches.models.options import Wording
 from mams_patches.ranks import derived_seed
 
@@ -49,9 +51,9 @@ class Captioner(ABC):
     def text(self, caption: Any) -> str:
         """One result of `adapter.generate` as a sentence."""
 
+    @abstractmethod
     def word(self, wording: Wording) -> None:
-        """Write the next captions so."""
-        wording.refuse_all_but()
+        """Write the next captions so. Call it before `load`."""
 
     @property
     def mams(self) -> Mams | None:
@@ -78,6 +80,15 @@ class TrainedCaptioner(Captioner):
     @abstractmethod
     def loss(self, loaded: Any) -> Tensor:
         """What upstream's loop differentiates; upstream's own loss while the model has no `mams`."""
+
+    def word(self, wording: Wording) -> None:
+        for name in (name for name in ("detail", "prompt") if getattr(wording, name) is not None):
+            raise UserError(f"a run writes as its training captions were written; leave out --{name}")
+        self.limit_search(wording.beams, wording.max_tokens or sys.maxsize)
+
+    @abstractmethod
+    def limit_search(self, beams: int | None, tokens: int) -> None:
+        """Search with `beams`, or the run's, for at most `tokens` tokens, and never more than the run has room for."""
 
     @abstractmethod
     def fix_length(self, steps: int) -> None:

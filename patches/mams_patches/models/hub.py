@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import errors, snapshot_download
+from huggingface_hub import errors, hf_hub_download, snapshot_download
 from safetensors import SafetensorError
 
 from mams_patches.errors import UserError
@@ -39,6 +39,19 @@ def model_folder(source: str, files: Sequence[str] = _MODEL_FILES) -> Path:
             f"{source} is not on this machine, and could not be downloaded ({cause}). Where there is a network, run "
             f"`hf download {source} --local-dir FOLDER`; then copy FOLDER here and give it in place of the name"
         ) from error
+
+
+def model_file(source: str, name: str) -> Path:
+    """The file `name` of a model in a folder or on the Hugging Face hub."""
+    if Path(source).is_dir():
+        if not (Path(source) / name).is_file():
+            raise UserError(f"{source} has no {name}")
+        return Path(source) / name
+    try:
+        return Path(hf_hub_download(source, name))
+    except Exception as error:  # The hub raises its own, its HTTP client's and built-in errors.
+        reason = type(error).__name__
+        raise UserError(f"{source} is no folder, and the hub did not give its {name} ({reason})") from error
 
 
 def read_model_json(path: Path) -> dict[str, Any]:

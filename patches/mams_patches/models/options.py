@@ -43,10 +43,6 @@ class Wording:
             if count is not None and (type(count) is not int or count < 1):
                 raise UserError(f"{name} must be a whole number above 0, not {count!r}")
 
-    def refuse_all_but(self, *taken: str) -> None:
-        for name in sorted(changed(self).keys() - set(taken)):
-            raise UserError(f"this model's training fixed how it writes; leave out --{name.replace('_', '-')}")
-
 
 @dataclass(frozen=True)
 class Routing:

@@ -7,6 +7,7 @@ import torch
 
 from mams_patches import ranks
 from mams_patches.errors import UserError
+from mams_patches.models.options import Precision
 
 log = logging.getLogger(__name__)
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -23,7 +24,7 @@ def choose_device(name: str) -> torch.device:
     return torch.device(name)
 
 
-def choose_precision(name: str, device: torch.device) -> str:
+def choose_precision(name: Precision, device: torch.device) -> Precision:
     """`auto` is the fastest that the hardware has."""
     if name == "auto":
         return "int8" if device.type == "cpu" and _cpu_has_int8() else native_precision(device)
@@ -34,7 +35,7 @@ def choose_precision(name: str, device: torch.device) -> str:
     return name
 
 
-def native_precision(device: torch.device) -> str:
+def native_precision(device: torch.device) -> Precision:
     """The narrowest floats that the hardware computes with, and does not merely emulate."""
     if device.type == "cpu":
         on_arm = platform.machine() == "aarch64" and torch.ops.mkldnn._is_mkldnn_bf16_supported()

@@ -87,7 +87,7 @@ class Pretrained(Source):
 
     default_name: ClassVar[str]
     stock_wording: ClassVar[Wording]
-    """Makes our captioner write as long as `stock` does, past the end of the first sentence."""
+    """Makes our captioner write as `stock` does: greedily, and past the end of the first sentence."""
 
     def __init__(self, name: str, loading: Loading) -> None:
         if loading.checkout is not None:

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from tokenizers import normalizers, pre_tokenizers
 
-from mams_patches.errors import UserError
 from mams_patches.files import write_text
+from mams_patches.models.hub import model_file
 
 FROM_CAPTIONS = "captions"
 # The ids of bert-base-uncased, which some upstreams hard-code.
@@ -36,18 +36,3 @@ def write_vocabulary(target: Path, source: str, texts: Iterable[str], words: int
         tokens = model_file(source, "vocab.txt").read_text(encoding="utf-8").removesuffix("\n").split("\n")
     write_text(target, "".join(f"{token}\n" for token in tokens))
     return len(tokens)
-
-
-def model_file(source: str, name: str) -> Path:
-    """The file `name` of a model in a folder or on the Hugging Face hub."""
-    if Path(source).is_dir():
-        if not (Path(source) / name).is_file():
-            raise UserError(f"{source} has no {name}")
-        return Path(source) / name
-    from huggingface_hub import hf_hub_download
-
-    try:
-        return Path(hf_hub_download(source, name))
-    except Exception as error:  # The hub raises its own, its HTTP client's and built-in errors.
-        reason = type(error).__name__
-        raise UserError(f"{source} is no folder, and the hub did not give its {name} ({reason})") from error

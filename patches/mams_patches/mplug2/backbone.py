@@ -16,7 +16,7 @@ from mams_patches.hooks import Hooks
 from mams_patches.injection.flags import flags_for
 from mams_patches.injection.script import current_hooks, loaded_script, run_script
 from mams_patches.injection.stand_ins.downloads import bert_weights
-from mams_patches.models.captioner import Captioner, attach_mams
+from mams_patches.models.captioner import TrainedCaptioner, attach_mams
 from mams_patches.models.vocabulary import write_vocabulary
 from mams_patches.mplug2 import clip, compat, configuration, data
 from mams_patches.mplug2.building import Start, build_model
@@ -80,7 +80,7 @@ class MPlug2Backbone(Backbone[MPlug2Settings]):
             run_script(checkout, SCRIPT, arguments, run.logs)
 
     @contextmanager
-    def open(self, run: Run, checkout: Path | None) -> Iterator[Captioner]:
+    def open(self, run: Run, checkout: Path | None) -> Iterator[TrainedCaptioner]:
         assert checkout is not None
         settings = self.settings(run)
         with loaded_script(checkout, SCRIPT, [], main=False) as script, tempfile.TemporaryDirectory() as temporary:
@@ -93,7 +93,7 @@ class MPlug2Backbone(Backbone[MPlug2Settings]):
             attach_mams(model, captioner.adapter, run.mams, run.seed)
             yield captioner
 
-    def load_upstream_weights(self, captioner: Captioner, settings: MPlug2Settings, weights: Path) -> None:
+    def load_upstream_weights(self, captioner: TrainedCaptioner, settings: MPlug2Settings, weights: Path) -> None:
         checkpoint = ScriptCheckpoint(weights)
         with Hooks() as hooks:
             checkpoint.hand_to_script(hooks, captioner, settings.ignore_weights, from_baseline=False)

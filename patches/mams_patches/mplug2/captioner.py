@@ -15,7 +15,7 @@ from mams_patches.data.manifest import Clip
 from mams_patches.errors import UserError
 from mams_patches.hooks import Hooks
 from mams_patches.models.cached_search import beam_search
-from mams_patches.models.captioner import Captioner
+from mams_patches.models.captioner import TrainedCaptioner
 from mams_patches.mplug2 import data
 from mams_patches.mplug2.adapter import MEMORY, Generator, MPlug2Adapter
 from mams_patches.mplug2.fast import CachedDecoder
@@ -27,7 +27,7 @@ Loaded = Sequence[Any]
 """Videos [B, 3, T, H, W], and for training their captions."""
 
 
-class MPlug2Captioner(Captioner):
+class MPlug2Captioner(TrainedCaptioner):
     model: Any
     adapter: MPlug2Adapter
 
@@ -80,6 +80,12 @@ class MPlug2Captioner(Captioner):
         answer = self.model.tokenizer(texts, padding=True, truncation=True, max_length=limit, return_tensors="pt")
         loss: Tensor = self.model(videos.to(device), answer.to(device), train=True)
         return loss
+
+    def limit_search(self, beams: int | None, tokens: int) -> None:
+        searcher = self.model.beam_generator
+        searcher.beam_size = beams or searcher.beam_size
+        written_prompt = 0 if self.switches.fix_prompt else self.model.prompt_length - 1
+        searcher.max_length = min(tokens + written_prompt, searcher.max_length)
 
     def text(self, caption: list[int]) -> str:
         sentence = re.sub(r"\[(CLS|SEP|PAD)\]", "", self.model.tokenizer.decode(caption))

@@ -79,5 +79,4 @@ class SmolVlmCaptioner(Captioner):
         text = self.adapter.prompter.text(caption)
         if self.adapter.wording.detail != "full":
             return first_sentence(text)
-        ends = np.atleast_1d(self.model.generation_config.eos_token_id)
-        return " ".join(text.split()) if np.isin(caption, ends).any() else whole_sentences(text)
+        return " ".join(text.split()) if caption[-1] in self.adapter.ends else whole_sentences(text)

@@ -32,7 +32,7 @@ class FrameEncoder:
     def pixels(self, frame: np.ndarray) -> Tensor:
         """uint8 [H, W, 3] as [3, side, side], through the two resizings that the model was trained with."""
         picture = torch.from_numpy(frame).permute(2, 0, 1)[None]
-        for size in (_fitted(*frame.shape[:2], self.longest_edge), (self.side, self.side)):
+        for size in (_fitted(frame.shape[0], frame.shape[1], self.longest_edge), (self.side, self.side)):
             picture = nn.functional.interpolate(picture, size, mode=_RESAMPLING, antialias=True)
         return (picture[0].float() - self.mean) / self.std
 

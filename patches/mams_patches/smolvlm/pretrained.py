@@ -22,13 +22,13 @@ from mams_patches.smolvlm.prompt import QUESTIONS
 
 SMALL_FRAMES = (1, 2, 4)
 # λ for each glance. docs/captioning.md says how they were chosen.
-_DINO_COVERAGE, _THUMBNAIL_COVERAGE = 0.85, 0.9
+_DINO_COVERAGE, _THUMBNAIL_COVERAGE = 0.8, 0.9
 
 
 class SmolVlm(Pretrained):
     backbone = "smolvlm"
     default_name = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
-    stock_wording = Wording("full", QUESTIONS["brief"], MAX_TOKENS["brief"])
+    stock_wording = Wording("full", QUESTIONS["brief"], MAX_TOKENS["brief"], beams=1)
 
     def __init__(self, name: str, loading: Loading) -> None:
         super().__init__(name, loading)

@@ -14,7 +14,7 @@ from mams_patches.errors import UserError
 from mams_patches.files import write_json
 from mams_patches.injection.flags import flags_for
 from mams_patches.injection.script import HOOKS_NAME, loaded_script, run_script
-from mams_patches.models.captioner import Captioner
+from mams_patches.models.captioner import TrainedCaptioner
 from mams_patches.models.vocabulary import write_vocabulary
 from mams_patches.models.weights import read_weights
 from mams_patches.runs.folder import Run
@@ -103,7 +103,7 @@ class SwinBertBackbone(Backbone[SwinBertSettings]):
         run_script(checkout, SCRIPT, self._arguments(run, checkout, options), run.logs)
 
     @contextmanager
-    def open(self, run: Run, checkout: Path | None) -> Iterator[Captioner]:
+    def open(self, run: Run, checkout: Path | None) -> Iterator[TrainedCaptioner]:
         assert checkout is not None
         with loaded_script(checkout, SCRIPT, self._arguments(run, checkout, {}), main=False) as script:
             script.shared_configs.shared_video_captioning_config()

@@ -17,7 +17,7 @@ from mams_core import Batch
 from mams_patches.data.manifest import Clip
 from mams_patches.hooks import Hooks
 from mams_patches.models.cached_search import beam_search
-from mams_patches.models.captioner import Captioner
+from mams_patches.models.captioner import TrainedCaptioner
 from mams_patches.swinbert import compat, export
 from mams_patches.swinbert.adapter import Caption, SwinBertAdapter, generator_inputs
 from mams_patches.swinbert.fast import CachedDecoder, use_fused_attention
@@ -49,7 +49,7 @@ class _Samples(Dataset[Any]):
         )
 
 
-class SwinBertCaptioner(Captioner):
+class SwinBertCaptioner(TrainedCaptioner):
     model: Any
     adapter: SwinBertAdapter
     read: Callable[[Clip], np.ndarray]
@@ -83,6 +83,10 @@ class SwinBertCaptioner(Captioner):
         outputs = self.model(**self._inputs(loaded))
         loss: Tensor = outputs[0]
         return loss + self.args.loss_sparse_w * outputs[-1] if self.model.learn_mask_enabled else loss
+
+    def limit_search(self, beams: int | None, tokens: int) -> None:
+        self.args.num_beams = beams or self.args.num_beams
+        self.args.max_gen_length = min(tokens + 2, self.args.max_gen_length)  # It counts the start and the end.
 
     def text(self, caption: Caption) -> str:
         return str(self.tokenizer.decode(caption.ids[0], skip_special_tokens=True))

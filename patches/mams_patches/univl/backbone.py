@@ -18,7 +18,7 @@ from mams_patches.errors import UserError
 from mams_patches.files import atomic_path
 from mams_patches.injection.flags import flags_for
 from mams_patches.injection.script import HOOKS_NAME, loaded_script, run_script
-from mams_patches.models.captioner import Captioner
+from mams_patches.models.captioner import TrainedCaptioner
 from mams_patches.models.vocabulary import bert_words
 from mams_patches.models.weights import account_for, read_weights
 from mams_patches.runs.folder import Run
@@ -85,7 +85,7 @@ class UniVLBackbone(Backbone[UniVLSettings]):
         run_script(checkout, SCRIPT, self.training_arguments(run, trainer.epochs), run.logs)
 
     @contextmanager
-    def open(self, run: Run, checkout: Path | None) -> Iterator[Captioner]:
+    def open(self, run: Run, checkout: Path | None) -> Iterator[TrainedCaptioner]:
         assert checkout is not None
         with loaded_script(checkout, SCRIPT, [*self._model_arguments(run), "--do_eval"], main=False) as script:
             script.init_model(script.get_args(), ranks.device(), 1, ranks.local_rank())
@@ -97,7 +97,7 @@ class UniVLBackbone(Backbone[UniVLSettings]):
         """Except on MSR-VTT, upstream decodes its references from their word pieces."""
         return caption if dataset == "msrvtt" else " ".join(bert_words(caption))
 
-    def load_upstream_weights(self, captioner: Captioner, settings: UniVLSettings, weights: Path) -> None:
+    def load_upstream_weights(self, captioner: TrainedCaptioner, settings: UniVLSettings, weights: Path) -> None:
         state = read_weights(weights)
         account_for(captioner.model, state, weights, may_add=PRETRAINING_HEADS)
         captioner.model.load_state_dict(state, strict=False)

@@ -13,7 +13,7 @@ from mams_core import Batch
 from mams_patches.data.manifest import Clip
 from mams_patches.hooks import Hooks
 from mams_patches.models.cached_search import Rules, beam_search
-from mams_patches.models.captioner import Captioner
+from mams_patches.models.captioner import TrainedCaptioner
 from mams_patches.univl import export
 from mams_patches.univl.adapter import Generator, UniVLAdapter, as_batch
 from mams_patches.univl.fast import CachedDecoder, use_fused_attention
@@ -21,7 +21,7 @@ from mams_patches.univl.search import upstream_search
 from mams_patches.univl.settings import UniVLSettings
 
 
-class UniVLCaptioner(Captioner):
+class UniVLCaptioner(TrainedCaptioner):
     model: Any
     adapter: UniVLAdapter
 
@@ -69,6 +69,9 @@ class UniVLCaptioner(Captioner):
         caption, mask, labels = (part.to(inputs[0].device) for part in loaded[-3:])
         loss: Tensor = self.model(*inputs, input_caption_ids=caption, decoder_mask=mask, output_caption_ids=labels)
         return loss
+
+    def limit_search(self, beams: int | None, tokens: int) -> None:
+        self.rules.beams, self.rules.max_steps = beams or self.rules.beams, min(tokens, self.rules.max_steps)
 
     def text(self, caption: list[int]) -> str:
         pieces = self.tokenizer.convert_ids_to_tokens(caption)

@@ -7,7 +7,7 @@ import resource
 import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ import torch
 from mams_core import Mams
 from mams_patches.data.frame_cache import check_videos
 from mams_patches.data.manifest import Clip, read_manifest
-from mams_patches.models.captioning import each_prediction
+from mams_patches.models.captioning import Prediction, each_prediction
 from mams_patches.models.glance import THUMBNAIL
 from mams_patches.models.options import Loading, Routing, Wording
 from mams_patches.models.precision import choose_device, choose_precision
@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 Captions = list[tuple[str, int]]
 """Each clip's caption, and how many of its frames were encoded."""
 Contender = Callable[[Sequence[Clip]], Captions]
-LEVERS = ("fewer frames", "precision", "stopping at the sentence's end", "batches and overlap")
+LEVERS = ("fewer frames", "precision", "stopping at the sentence's end", "batches and overlap", "beam search")
 _WARM_UP_SECONDS = 2
 
 
@@ -38,7 +38,7 @@ class Variant:
     stock: bool = False
     module: str | None = None
     even_frames: float | None = None
-    stops: bool = True
+    wording: Wording = field(default_factory=Wording)
     batches: bool = True
 
 
@@ -48,20 +48,20 @@ def run_bench(source: Pretrained, manifest: Path, videos: int, repeats: int) -> 
     check_videos(clips, 2, skip_bad=False)
     device = choose_device(source.loading.device)
     tuned = replace(source.loading, precision=choose_precision(source.loading.precision, device))
-    trials = {
-        name: _in_own_process(source, Variant(replace(tuned, precision=name), stock=True), [_opening(clips[0])])
-        for name in ("fp32", "bf16")
-    }
-    plain = replace(tuned, precision=min(trials, key=lambda name: trials[name]["seconds"]))
+    plain = min(
+        (replace(tuned, precision="fp32"), replace(tuned, precision="bf16")),
+        key=lambda loading: _in_own_process(source, Variant(loading, stock=True), [_opening(clips[0])])["seconds"],
+    )
     blind = replace(tuned, glance=THUMBNAIL)  # These two controls should not pay for a glance that they ignore.
     variants = {
         "ours": Variant(tuned),
         "even": Variant(blind),
         "stock": Variant(plain, stock=True),
         "large": Variant(blind, module="large"),
-        LEVERS[0]: Variant(plain, stops=False, batches=False),
-        LEVERS[1]: Variant(tuned, stops=False, batches=False),
-        LEVERS[2]: Variant(tuned, batches=False),
+        LEVERS[0]: Variant(plain, wording=source.stock_wording, batches=False),
+        LEVERS[1]: Variant(tuned, wording=source.stock_wording, batches=False),
+        LEVERS[2]: Variant(tuned, wording=Wording(beams=1), batches=False),
+        LEVERS[3]: Variant(tuned, wording=Wording(beams=1)),
     }
     rounds: dict[str, list[dict[str, Any]]] = {name: [] for name in variants}
     for repeat in range(repeats):
@@ -92,7 +92,10 @@ def run_bench(source: Pretrained, manifest: Path, videos: int, repeats: int) -> 
 
 
 def lever_shares(seconds: Sequence[float]) -> dict[str, dict[str, float]]:
-    """From the time with no lever and after each. The factors multiply to the speed-up, and the shares add to 1."""
+    """From the time with no lever and after each. The factors multiply to the speed-up, and the shares add to 1.
+
+    Beam search buys quality with time, so its share is negative.
+    """
     whole = math.log(seconds[0] / seconds[-1])
     return {
         name: {"seconds": after, "factor": before / after, "share": math.log(before / after) / whole}
@@ -136,7 +139,7 @@ def _ours(source: Pretrained, variant: Variant) -> Contender:
     def caption(clips: Sequence[Clip]) -> Captions:
         with source.open() as captioner:
             groups = [clips] if variant.batches else [[clip] for clip in clips]
-            routing, wording = Routing(variant.module), Wording() if variant.stops else source.stock_wording
+            routing, wording = Routing(variant.module), variant.wording
             rows = [row for group in groups for row in source.predict(captioner, group, routing, wording)]
         return [(row["caption"], len(row["frames"])) for row in rows]
 
@@ -144,7 +147,7 @@ def _ours(source: Pretrained, variant: Variant) -> Contender:
         """Some clips get a frame more than the others, so that the mean is ours."""
         assert variant.even_frames is not None and source.config is not None
         fewer, with_more = divmod(round(variant.even_frames * len(clips)), len(clips))
-        rows = []
+        rows: list[Prediction] = []
         with source.open() as captioner:
             for count, group in ((fewer + 1, clips[:with_more]), (fewer, clips[with_more:])):
                 even = {"module": "small", "small_frames": count, "glance_selection": "even"}

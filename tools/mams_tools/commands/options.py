@@ -28,8 +28,8 @@ ShareOption = Annotated[float | None, typer.Option(min=0, max=1, help="Send abou
 
 DetailOption = Annotated[Detail | None, typer.Option(help="One sentence (default), or a description.")]
 PromptOption = Annotated[str | None, typer.Option(metavar="TEXT", help="What to ask about each video.")]
-MaxTokensOption = Annotated[int | None, typer.Option(min=1, help="Default: 48, or 256 for a full description.")]
-BeamsOption = Annotated[int | None, typer.Option(min=1, help="Default: 1, or the run's.")]
+MaxTokensOption = Annotated[int | None, typer.Option(min=1, help="Default: 48; 256 with --detail full; or the run's.")]
+BeamsOption = Annotated[int | None, typer.Option(min=1, help="Default: 3; 1 with --detail full; or the run's.")]
 
 SkipBadFlag = Annotated[bool, typer.Option("--skip-bad", help="Leave out and count unreadable videos.")]
 SetOption = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any configuration field.")]
@@ -39,12 +39,11 @@ DataOption = Annotated[Path | None, typer.Option(help="A manifest, if not the on
 
 def model_and_videos(paths: Sequence[Path] | None, model: str | None) -> tuple[str | None, list[Path]]:
     """The first path is the model when it is a run."""
-    first, *rest = paths or [None]
-    if first is None or not (first / "run.json").is_file():
+    if not paths or not (paths[0] / "run.json").is_file():
         return model, list(paths or ())
     if model is not None:
-        raise UserError(f"the run {first} and --model both name a model; give only one")
-    return str(first), [path for path in rest if path is not None]
+        raise UserError(f"the run {paths[0]} and --model both name a model; give only one")
+    return str(paths[0]), list(paths[1:])
 
 
 def parse_assignments(assignments: Sequence[str] | None) -> dict[str, Any]:

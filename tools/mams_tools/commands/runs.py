@@ -71,7 +71,7 @@ def evaluate(
 ) -> None:
     """Caption and score a split, with a run or a pretrained model."""
     names = [name.strip() for name in metrics.split(",")]
-    name, others = options.model_and_videos(run and [run], model)
+    name, others = options.model_and_videos([run] if run else [], model)
     if others:
         raise UserError(f"{run} is not a run: it has no run.json. Give a model as --model, and a manifest as --data")
     with contextlib.redirect_stdout(sys.stderr):

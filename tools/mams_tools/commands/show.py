@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from mams.inputs import file_clips
+from mams_patches.data.manifest import Clip
 from mams_patches.errors import UserError
 from mams_patches.models.options import Loading
 from mams_tools.commands import options
@@ -80,7 +81,8 @@ def explain(
 
         source = find_source(name, Loading(device, precision, glance, checkout))
         given = source.readable(list(dict.fromkeys(file_clips(videos))), skip_bad)
-        is_run, scored = isinstance(source, RunSource), []
+        is_run = isinstance(source, RunSource)
+        scored: list[Clip] = []
         if not (is_run or given or data):
             raise UserError("name the videos to explain, or a manifest with --data")
         try:

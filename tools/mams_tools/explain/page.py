@@ -34,8 +34,8 @@ def write_page(source: Source, out: Path, shown: Sequence[Clip], scored: Sequenc
         outcomes = Outcomes(routed[:count], small[:count], large[:count], [rows[:count] for rows in smaller])
         curve = tradeoff(outcomes, scored, learned=config.router != "significance")
         plots = pictures.score_histogram(outcomes.routed, score_name), pictures.tradeoff_plot(curve)
-        overview = {"videos": count, "split": scored[0].split, "tradeoff": curve, "plots": plots}
-        overview["frames"] = mean_frames(outcomes.routed)
+        frames = mean_frames(outcomes.routed)
+        overview = {"videos": count, "split": scored[0].split, "frames": frames, "tradeoff": curve, "plots": plots}
 
     cards = [_card(clips[i], source.pictures(clips[i]), routed[i], small[i], large[i]) for i in map(clips.index, shown)]
     templates = jinja2.Environment(

@@ -12,6 +12,7 @@ from mams_patches.backbone import describe_backbone, load_backbone
 from mams_patches.data.manifest import read_manifest
 from mams_patches.errors import UserError
 from mams_patches.hooks import is_installed
+from mams_patches.models.source import without
 from mams_patches.runs.folder import is_run, open_run
 from mams_patches.runs.settings import TrainSettings
 from mams_patches.series.checkouts import find_checkout
@@ -19,7 +20,7 @@ from mams_patches.series.patching import patch_status
 from mams_patches.training.engines import check_engine
 from mams_tools.reproduce.catalog import catalog
 from mams_tools.reproduce.jobs import Job, harmless_settings
-from mams_tools.runs.data import readable, split_of
+from mams_tools.runs.data import split_of
 from mams_tools.runs.launch import check_rank_count
 
 _TINY_GIGABYTES = 0.02
@@ -113,7 +114,7 @@ def _check_clips(job: Job) -> None:
     clips = [clip for clip in read_manifest(job.source.manifest) if clip.split in job.source.fingerprints]
     settings = job.plan.settings
     try:
-        readable(describe_backbone(job.plan.backbone), settings, clips, settings.skip_bad)
+        without(describe_backbone(job.plan.backbone).unreadable(settings, clips, settings.skip_bad), clips)
     except UserError as error:
         raise UserError(str(error).replace("--skip-bad", "--set skip_bad=true")) from None
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from mams_core import without_dropout
+from mams_core import Batch, without_dropout
 from mams_patches import ranks
 from mams_patches.backbone import load_backbone
 from mams_patches.data.manifest import Clip
@@ -60,6 +60,7 @@ def _seconds_per_video(captioner: Captioner, clips: Sequence[Clip]) -> dict[str,
                     mams.configure_inference(module=module, inference_share=None)
                 with timed(rounds[-1], measure):
                     batch = captioner.encode(loaded)
+                    assert isinstance(batch, Batch)
                     _ = mams.generate(batch) if mams else captioner.adapter.generate(captioner.adapter.large, batch)
     if mams is not None and config is not None:
         mams.config = config

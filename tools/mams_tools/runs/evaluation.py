@@ -50,8 +50,10 @@ def _predict_rank(
 def split_clips(source: Source, split: str, manifest: Path | None, skip_bad: bool) -> tuple[list[Clip], int]:
     """The readable clips of a split, and how many were left out."""
     run = source.run if isinstance(source, RunSource) else None
-    if (manifest := manifest or (run and run.manifest())) is None:
-        raise UserError(f"{source.name} has no data of its own; give a manifest with --data")
+    if manifest is None:
+        if run is None:
+            raise UserError(f"{source.name} has no data of its own; give a manifest with --data")
+        manifest = run.manifest()
     clips = data.split_of(read_manifest(manifest), split, "; choose one with --split")
     usable = source.readable(clips, skip_bad)
     if run is None and not skip_bad:

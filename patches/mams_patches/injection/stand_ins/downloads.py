@@ -6,7 +6,7 @@ from typing import NoReturn
 
 from mams_patches.errors import UserError
 from mams_patches.hooks import Hooks, is_installed
-from mams_patches.models.vocabulary import model_file
+from mams_patches.models.hub import model_file
 
 
 def provide_download_clients(hooks: Hooks) -> None:
