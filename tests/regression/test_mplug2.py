@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from mams_patches.data.manifest import Clip, write_manifest
-from mams_patches.mplug2.clip import convert_archive
+from mams_patches.mplug2.weights.clip import convert_archive
 from mams_patches.series.patching import apply_series
 from mams_patches.training.trainer import Trainer
 from mams_tools.runs.planning import Request

@@ -13,7 +13,7 @@ from mams_core import MamsConfig
 from mams_patches.backbone import load_backbone
 from mams_patches.injection import flags
 from mams_patches.injection.script import loaded_script
-from mams_patches.mplug2 import script_flags
+from mams_patches.mplug2.script import flags as script_flags
 from mams_patches.runs.folder import Run
 from mams_tools.runs import training
 from mams_tools.runs.planning import make_plan

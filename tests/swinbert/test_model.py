@@ -64,7 +64,7 @@ def test_fast_path_gives_upstreams_token_ids(captioner, clips, module, beams, le
 @pytest.mark.parametrize("piece", [2**19, 700])  # Only the second cuts tensors of this size into pieces.
 @torch.no_grad()
 def test_fast_path_calls_neither_upstreams_decoder_nor_its_attention(captioner, clips, monkeypatch, piece):
-    monkeypatch.setattr("mams_patches.swinbert.fast._PIECE", piece)
+    monkeypatch.setattr("mams_patches.swinbert.fast.decoder._PIECE", piece)
     loaded, calls, tokens = first_batch(captioner, clips), {}, {}
     for captioner.fast in (True, False):
         with Hooks() as hooks:

@@ -18,11 +18,12 @@ from mams_patches.injection.script import current_hooks, loaded_script, run_scri
 from mams_patches.injection.stand_ins.downloads import bert_weights
 from mams_patches.models.captioner import TrainedCaptioner, attach_mams
 from mams_patches.models.vocabulary import write_vocabulary
-from mams_patches.mplug2 import clip, compat, configuration, data
-from mams_patches.mplug2.building import Start, build_model
+from mams_patches.mplug2 import compat, configuration, data
 from mams_patches.mplug2.captioner import MPlug2Captioner
-from mams_patches.mplug2.checkpoint import PRETRAINED_URL, ScriptCheckpoint
 from mams_patches.mplug2.settings import MPlug2Settings, recipe
+from mams_patches.mplug2.weights import clip
+from mams_patches.mplug2.weights.building import Start, build_model
+from mams_patches.mplug2.weights.checkpoint import PRETRAINED_URL, ScriptCheckpoint
 from mams_patches.runs.folder import Run
 from mams_patches.training.run_trainer import RunTrainer
 

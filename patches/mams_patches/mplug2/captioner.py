@@ -18,9 +18,9 @@ from mams_patches.models.cached_search import beam_search
 from mams_patches.models.captioner import TrainedCaptioner
 from mams_patches.mplug2 import data
 from mams_patches.mplug2.adapter import MEMORY, Generator, MPlug2Adapter
-from mams_patches.mplug2.fast import CachedDecoder
-from mams_patches.mplug2.fast_vision import keep_one_layout
-from mams_patches.mplug2.search import PenalisedRules, upstream_search
+from mams_patches.mplug2.fast.decoder import CachedDecoder
+from mams_patches.mplug2.fast.search import PenalisedRules, upstream_search
+from mams_patches.mplug2.fast.vision import keep_one_layout
 from mams_patches.mplug2.settings import Switches
 
 Loaded = Sequence[Any]

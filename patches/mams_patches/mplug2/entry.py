@@ -4,9 +4,10 @@ import argparse
 from typing import Any
 
 from mams_patches.injection.script import HOOKS_NAME, current_hooks, run_main
-from mams_patches.mplug2 import compat, script_flags, transformers5
-from mams_patches.mplug2.run_hooks import RunHooks
-from mams_patches.mplug2.script_hooks import ScriptHooks
+from mams_patches.mplug2 import compat, transformers5
+from mams_patches.mplug2.script import flags as script_flags
+from mams_patches.mplug2.script.hooks import ScriptHooks
+from mams_patches.mplug2.script.run_hooks import RunHooks
 from mams_patches.training.trainer import trainer_in_charge
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from mams_patches.errors import UserError
 from mams_patches.hooks import Hooks
 from mams_patches.injection.stand_ins.downloads import bert_file
-from mams_patches.mplug2.bert import load_bert
+from mams_patches.mplug2.weights.bert import load_bert
 
 _MASKED = -1e4  # finite in fp16
 

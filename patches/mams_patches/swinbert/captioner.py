@@ -20,8 +20,8 @@ from mams_patches.models.cached_search import beam_search
 from mams_patches.models.captioner import TrainedCaptioner
 from mams_patches.swinbert import compat, export
 from mams_patches.swinbert.adapter import Caption, SwinBertAdapter, generator_inputs
-from mams_patches.swinbert.fast import CachedDecoder, use_fused_attention
-from mams_patches.swinbert.search import BeamRules, Greedy
+from mams_patches.swinbert.fast.decoder import CachedDecoder, use_fused_attention
+from mams_patches.swinbert.fast.search import BeamRules, Greedy
 from mams_patches.swinbert.videos import channels_first
 
 # The model's names for the tensors of a sample, in the loader's order. Only training has the last.

@@ -16,8 +16,8 @@ from mams_patches.models.cached_search import Rules, beam_search
 from mams_patches.models.captioner import TrainedCaptioner
 from mams_patches.univl import export
 from mams_patches.univl.adapter import Generator, UniVLAdapter, as_batch
-from mams_patches.univl.fast import CachedDecoder, use_fused_attention
-from mams_patches.univl.search import upstream_search
+from mams_patches.univl.fast.decoder import CachedDecoder, use_fused_attention
+from mams_patches.univl.fast.search import upstream_search
 from mams_patches.univl.settings import UniVLSettings
 
 

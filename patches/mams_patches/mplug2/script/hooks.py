@@ -17,11 +17,13 @@ from mams_patches.injection import flags
 from mams_patches.injection.script import Original, run_main
 from mams_patches.models.calibration import calibrate, calibration_is_due
 from mams_patches.models.captioner import attach_mams
-from mams_patches.mplug2 import clip, compat, data, script_flags
-from mams_patches.mplug2.building import Start, build_model
+from mams_patches.mplug2 import compat, data
 from mams_patches.mplug2.captioner import MPlug2Captioner
-from mams_patches.mplug2.checkpoint import ScriptCheckpoint
+from mams_patches.mplug2.script import flags as script_flags
 from mams_patches.mplug2.settings import Switches
+from mams_patches.mplug2.weights import clip
+from mams_patches.mplug2.weights.building import Start, build_model
+from mams_patches.mplug2.weights.checkpoint import ScriptCheckpoint
 from mams_patches.runs.settings import CALIBRATION_CLIPS
 from mams_patches.training.engines.native import autocast
 

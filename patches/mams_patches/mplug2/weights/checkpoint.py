@@ -11,8 +11,8 @@ from mams_patches.errors import UserError
 from mams_patches.hooks import Hooks
 from mams_patches.models.captioner import Captioner
 from mams_patches.models.weights import MAMS_PREFIX, account_for, read_weights, restore_mams
-from mams_patches.mplug2.building import unused_tensors
-from mams_patches.mplug2.clip import is_archive
+from mams_patches.mplug2.weights.building import unused_tensors
+from mams_patches.mplug2.weights.clip import is_archive
 
 PRETRAINED_URL = "http://tjfd2.oss-cn-zhangjiakou.aliyuncs.com/mplug2/mPLUG2_Pretrain.pth"
 _POSITIONS = "visual_encoder.visual.positional_embedding"

@@ -24,7 +24,7 @@ from mams_patches.models.calibration import calibrate, calibration_is_due
 from mams_patches.runs.settings import CALIBRATION_CLIPS
 from mams_patches.swinbert import options, videos
 from mams_patches.swinbert.compat import Overridden
-from mams_patches.swinbert.script_hooks import ScriptHooks
+from mams_patches.swinbert.script.hooks import ScriptHooks
 from mams_patches.training.engines.native import autocast
 from mams_patches.training.run_trainer import RunTrainer
 

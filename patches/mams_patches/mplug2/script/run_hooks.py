@@ -9,10 +9,10 @@ from mams_patches.hooks import Hooks
 from mams_patches.injection.script import Original
 from mams_patches.mplug2 import data
 from mams_patches.mplug2.backbone import BACKBONE
-from mams_patches.mplug2.building import Start
 from mams_patches.mplug2.schedule import BATCHES_PER_UPDATE, schedule_position
-from mams_patches.mplug2.script_hooks import ScriptHooks
+from mams_patches.mplug2.script.hooks import ScriptHooks
 from mams_patches.mplug2.settings import MPlug2Settings, Switches
+from mams_patches.mplug2.weights.building import Start
 from mams_patches.training.run_trainer import RunTrainer
 from mams_patches.training.trainer import trainer_in_charge
 

@@ -11,8 +11,8 @@ from torch import nn
 
 from mams_patches.errors import UserError
 from mams_patches.hooks import Hooks
-from mams_patches.mplug2 import clip
-from mams_patches.mplug2.bert import load_bert
+from mams_patches.mplug2.weights import clip
+from mams_patches.mplug2.weights.bert import load_bert
 
 _UNUSED = (
     "fusion_encoder.*",

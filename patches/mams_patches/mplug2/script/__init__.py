@@ -1,0 +1,1 @@
+"""What a patched script gets at run time."""

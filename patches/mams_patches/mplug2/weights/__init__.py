@@ -1,0 +1,1 @@
+"""Building the model from pretrained weights and checkpoints."""

@@ -1,0 +1,1 @@
+"""The fast path: cached decoding under upstream's rules of search."""
