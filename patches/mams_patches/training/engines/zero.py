@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 import deepspeed
+import torch
 from deepspeed.runtime.fp16.loss_scaler import DynamicLossScaler, LossScaler
 from deepspeed.runtime.zero.config import ZeroStageEnum
 from deepspeed.utils.tensor_fragment import fragment_address
@@ -57,6 +58,11 @@ class DeepSpeedEngine(Engine):
         return self.wrapped(*args, **kwargs)
 
     def differentiate(self, loss: Tensor) -> None:
+        if self.settings.zero_stage == 0 and self.settings.precision == "fp16":
+            # DeepSpeed 0.20 divides these gradients by the loss scale without having multiplied the loss by it.
+            # Setting the loss's gradient, and not multiplying it, stays right under a version that does.
+            loss = loss.to(torch.float32, copy=True)
+            loss.register_hook(lambda gradient: torch.full_like(gradient, self.wrapped.optimizer.loss_scale))
         self.wrapped.backward(loss, scale_wrt_gas=False)
 
     def step(self) -> None:
