@@ -12,6 +12,7 @@ from mams_patches.data.manifest import Clip
 from mams_patches.data.video import pictures, read_frames, write_video
 from mams_patches.hooks import Hooks
 from mams_patches.models.cached_search import beam_search
+from mams_patches.models.captioning import predict
 from mams_patches.models.hub import model_folder
 from mams_patches.models.options import Loading, Routing, Wording
 from mams_patches.smolvlm.pretrained import SmolVlm
@@ -24,7 +25,8 @@ def token_ids(source, paths, wording, **clip):
     with source.open() as captioner, Hooks() as hooks:
         hooks.replace(captioner, "text", lambda ids: ids)
         clips = [Clip(str(path), None, (), video=path, **clip) for path in paths]
-        return [row["caption"] for row in source.predict(captioner, clips, Routing("large"), wording)]
+        source.prepare(captioner, clips, Routing("large"), wording)
+        return [row["caption"] for row in predict(captioner, clips)]
 
 
 def transformers_ids(folder, frames, fps, question, **options):

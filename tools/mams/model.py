@@ -74,6 +74,8 @@ class Model:
 
     def stream(self, videos: Video | Iterable[Video], /, **options: Unpack[Options]) -> Iterator[Caption]:
         """The same captions in the same order, each as soon as it is made."""
+        from mams_patches.models.captioning import each_prediction
+
         for name in sorted(options.keys() - Options.__annotations__.keys()):
             raise TypeError(f"unknown option {name!r}; choose from {', '.join(Options.__annotations__)}")
         wording = Wording(options.get("detail"), options.get("prompt"), options.get("max_tokens"), options.get("beams"))
@@ -88,7 +90,8 @@ class Model:
                 return
             clips = source.readable(clips, options.get("skip_bad", False))
             with source.open() as captioner:
-                rows = source.predict(captioner, clips, routing, wording)
+                source.prepare(captioner, clips, routing, wording)
+                rows = each_prediction(captioner, clips)
                 # The caller's code must not run while upstream's script has the working folder and stdout.
                 made = rows if source.stays_open else list(rows)
             for row in made:

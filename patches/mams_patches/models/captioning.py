@@ -1,6 +1,6 @@
 """From clips to captions with any backbone: read, route, fill each module's batches, and generate."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -18,18 +18,9 @@ _LONGEST_WAIT = 4  # batches' worth of later videos, after which a rare module r
 
 
 def predict(captioner: Captioner, clips: Sequence[Clip]) -> list[Prediction]:
-    """One prediction for each clip, in order, on every rank."""
-    return from_all_ranks(each_prediction(captioner, clips[own_share()]))
-
-
-def own_share() -> slice:
-    """This rank's clips. No rank's share is padded."""
-    return slice(ranks.rank(), None, ranks.world_size())
-
-
-def from_all_ranks(own: Iterable[Prediction]) -> list[Prediction]:
-    shares = ranks.gather(list(own))
-    return [shares[i % len(shares)][i // len(shares)] for i in range(sum(map(len, shares)))]
+    """One prediction for each clip, in order, on every rank. No rank's share is padded."""
+    shares = ranks.gather(list(each_prediction(captioner, clips[ranks.rank() :: ranks.world_size()])))
+    return [shares[i % len(shares)][i // len(shares)] for i in range(len(clips))]
 
 
 @torch.no_grad()

@@ -2,7 +2,7 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import ClassVar, Literal
 
@@ -12,7 +12,6 @@ from mams_core import MamsConfig, without_dropout
 from mams_patches.data.manifest import Clip
 from mams_patches.errors import UserError
 from mams_patches.models.captioner import Captioner
-from mams_patches.models.captioning import Prediction, each_prediction
 from mams_patches.models.options import Loading, Routing, Wording, changed
 
 log = logging.getLogger(__name__)
@@ -60,15 +59,8 @@ class Source(ABC):
         module = self.config.module_names[-2] if routing.module == "small" else routing.module
         return self.config.updated(module=module or "auto", inference_share=routing.small_share)
 
-    def predict(
-        self,
-        captioner: Captioner,
-        clips: Sequence[Clip],
-        routing: Routing,
-        wording: Wording,
-        share: slice = slice(None),
-    ) -> Iterator[Prediction]:
-        """The predictions for `clips[share]`, in order, as they are made. A budget holds over all of `clips`."""
+    def prepare(self, captioner: Captioner, clips: Sequence[Clip], routing: Routing, wording: Wording) -> None:
+        """Set the opened model up for captioning `clips`, over which a budget then holds."""
         config = self.routed(routing)
         captioner.word(wording)
         if (mams := captioner.mams) is not None and config is not None:
@@ -76,7 +68,6 @@ class Source(ABC):
             if routing.budget is not None:
                 with without_dropout(captioner.model):
                     mams.fit_budget(captioner.batches(clips), routing.budget)
-        return each_prediction(captioner, clips[share])
 
 
 class Pretrained(Source):

@@ -139,8 +139,8 @@ def _ours(source: Pretrained, variant: Variant) -> Contender:
     def caption(clips: Sequence[Clip]) -> Captions:
         with source.open() as captioner:
             groups = [clips] if variant.batches else [[clip] for clip in clips]
-            routing, wording = Routing(variant.module), variant.wording
-            rows = [row for group in groups for row in source.predict(captioner, group, routing, wording)]
+            source.prepare(captioner, clips, Routing(variant.module), variant.wording)
+            rows = [row for group in groups for row in each_prediction(captioner, group)]
         return [(row["caption"], len(row["frames"])) for row in rows]
 
     def caption_evenly(clips: Sequence[Clip]) -> Captions:

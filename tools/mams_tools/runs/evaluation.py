@@ -12,7 +12,7 @@ from mams_patches.data.frame_cache import check_videos
 from mams_patches.data.manifest import Clip, read_manifest
 from mams_patches.errors import UserError
 from mams_patches.files import read_record, write_json, write_json_lines
-from mams_patches.models.captioning import Prediction, from_all_ranks, own_share
+from mams_patches.models.captioning import Prediction, predict
 from mams_patches.models.options import Routing, Wording, changed
 from mams_patches.models.source import Source
 from mams_patches.scoring import METRICS, score
@@ -43,8 +43,12 @@ def predict_clips(
 def _predict_rank(
     source: Source, clips: Sequence[Clip], routings: Sequence[Routing], wording: Wording
 ) -> list[list[Prediction]]:
+    results = []
     with source.open() as captioner:
-        return [from_all_ranks(source.predict(captioner, clips, each, wording, own_share())) for each in routings]
+        for routing in routings:
+            source.prepare(captioner, clips, routing, wording)
+            results.append(predict(captioner, clips))
+    return results
 
 
 def split_clips(source: Source, split: str, manifest: Path | None, skip_bad: bool) -> tuple[list[Clip], int]:
