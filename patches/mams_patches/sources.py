@@ -37,7 +37,7 @@ def find_source(name: str | None, loading: Loading) -> Source:
         return pretrained_source(DEFAULT_BACKBONE, None, loading)
     if Path(name).exists() and not (Path(name) / "config.json").is_file():
         raise UserError(f"{name} is neither a run, which has a {RECORD}, nor a model's folder, with a config.json")
-    kind = read_model_json(model_folder(name, ["config.json"]) / "config.json").get("model_type")
+    kind = read_model_json(model_folder(name, needed=()) / "config.json").get("model_type")
     if kind not in (known := packages_with("pretrained")):
         raise UserError(f"{name} is a {kind} model, and only {', '.join(known)} captions without a run of `mams train`")
     return pretrained_source(kind, name, loading)
@@ -84,9 +84,10 @@ class RunSource(Source):
             yield self._kept
             return
         device = choose_device(self.loading.device)
-        if self._checkout is not None:
-            ranks.start_process_group()  # Upstream's scripts ask for their rank.
         with contextlib.ExitStack() as stack:
+            if self._checkout is not None and not torch.distributed.is_initialized():
+                ranks.start_process_group()  # Upstream's scripts ask for their rank.
+                stack.callback(torch.distributed.destroy_process_group)
             with torch.random.fork_rng(devices=[]):  # Building a model seeds torch, whose generator is the caller's.
                 captioner = stack.enter_context(self._backbone.open(self.run, self._checkout))
             load_exactly(captioner.model, self.checkpoint.weights)

@@ -5,12 +5,15 @@ import subprocess
 import sys
 from statistics import fmean
 
+import av
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 import mams
+from mams_patches.data.video import write_video
+from mams_patches.models import hub
 
 
 def test_importing_it_does_not_import_torch():
@@ -52,6 +55,37 @@ def test_the_videos_before_a_bad_one_keep_their_captions(model, videos, tmp_path
         made.extend(model.stream(given))
     assert [each.video for each in made] == given[:2]
     assert [each.video for each in model.caption(given, skip_bad=True)] == [*given[:2], given[3]]
+
+
+def test_a_call_inside_a_stream_leaves_the_streams_options_alone(model, videos, monkeypatch):
+    monkeypatch.setattr(model._source.captioner, "least_batch", 1)
+    expected, found = model.caption(videos.values(), max_tokens=2, budget=2), []
+    for caption in model.stream(videos.values(), max_tokens=2, budget=2):
+        found.append(caption)
+        model.caption(caption.video, prompt="Who?", max_tokens=5, module="large")
+    assert found == expected
+
+
+def test_a_video_that_is_damaged_only_at_its_end_is_skipped_too(model, frames, videos, tmp_path):
+    write_video(path := tmp_path / "late.mp4", frames["busy"].repeat(10, 0), 10)
+    with av.open(path) as container:
+        packets = [(packet.pos, packet.size) for packet in container.demux()][74:77]
+    with path.open("r+b") as file:
+        for place, size in packets:
+            file.seek(place)
+            file.write(b"\xff" * size)
+    assert [each.video for each in model.caption([path, videos["two"]], skip_bad=True)] == [videos["two"]]
+
+
+def test_a_tilde_that_no_shell_expanded_is_the_home_folder(model, videos, monkeypatch):
+    monkeypatch.setenv("HOME", str(videos["two"].parent))
+    assert model.caption("~/two.mkv", max_tokens=1).video == videos["two"]
+
+
+def test_a_partly_cached_model_is_completed(folder, tmp_path, monkeypatch):
+    partly = shutil.copytree(folder, tmp_path / "cached", ignore=shutil.ignore_patterns("tokenizer*"))
+    monkeypatch.setattr(hub, "snapshot_download", lambda name, **how: partly if "local_files_only" in how else folder)
+    assert mams.load("someone/small-model", glance="thumbnail")._source.folder() == folder
 
 
 def test_a_rare_module_does_not_hold_back_the_first_caption(model, videos, tmp_path, monkeypatch):

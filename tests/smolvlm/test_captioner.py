@@ -11,8 +11,10 @@ import mams
 from mams_patches.data.manifest import Clip
 from mams_patches.data.video import pictures, read_frames, write_video
 from mams_patches.hooks import Hooks
+from mams_patches.models import precision as precisions
 from mams_patches.models.cached_search import beam_search
 from mams_patches.models.captioning import predict
+from mams_patches.models.glance import DINO
 from mams_patches.models.hub import model_folder
 from mams_patches.models.options import Loading, Routing, Wording
 from mams_patches.smolvlm.pretrained import SmolVlm
@@ -141,8 +143,25 @@ def test_a_prompt_that_looks_like_a_special_token_stays_text(model, videos):
     assert model.caption(videos["two"], prompt=question).text != model.caption(videos["two"]).text
 
 
-@pytest.mark.parametrize("precision", ["int8", "bf16", "fp16"])
-def test_a_narrow_precision_keeps_the_routes_and_nearly_the_tokens(folder, model, frames, videos, precision):
+def test_the_glance_sees_what_happens_at_the_edges(model, frames):
+    wide = np.concatenate([frames["busy"], frames["still"], frames["busy"]], axis=2)
+    assert model.caption(wide, max_tokens=1).module == "large"
+
+
+def test_a_dino_folder_serves_as_the_glance(folder, frames, tmp_path):
+    torch.manual_seed(0)
+    config = transformers.Dinov2Config(hidden_size=32, num_hidden_layers=1, num_attention_heads=2)
+    transformers.Dinov2Model(config).save_pretrained(tmp_path)
+    model = mams.load(folder, glance=tmp_path, precision="fp32")
+    still, busy = (model.caption(frames[name], module="small-1", max_tokens=1) for name in ("still", "busy"))
+    assert busy.score < still.score < 1
+
+
+@pytest.mark.parametrize(("precision", "native"), [("int8", "fp32"), ("int8", "bf16"), ("bf16", None), ("fp16", None)])
+def test_a_narrow_precision_keeps_the_routes_and_nearly_the_tokens(
+    folder, model, frames, videos, precision, native, monkeypatch
+):
+    monkeypatch.setattr(precisions, "native_precision", lambda device: native)
     narrow = mams.load(folder, precision=precision, glance="thumbnail")
     exact, rough = (each._source.captioner.encoder(list(frames["busy"])).float() for each in (model, narrow))
     assert torch.cosine_similarity(exact, rough, dim=-1).mean() > 0.98 and not torch.equal(exact, rough)
@@ -164,9 +183,11 @@ def test_a_gpu_takes_half_precision_and_the_same_frames(folder, frames, videos):
 @pytest.fixture(scope="module")
 def real():
     try:
-        return mams.load()
+        for name in (SmolVlm.default_name, DINO):
+            model_folder(name)
     except mams.UserError as error:
         pytest.skip(f"the pretrained model is out of reach: {error}")
+    return mams.load()
 
 
 def test_the_real_model_describes_a_generated_clip(real):

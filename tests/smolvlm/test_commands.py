@@ -1,7 +1,6 @@
 """The commands without a run."""
 
 import json
-import math
 import os
 import re
 import subprocess
@@ -9,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from mams_patches.data.manifest import read_manifest
 from mams_tools.bench import real_clips
 from support.commands import Page, refusal
 
@@ -72,6 +72,7 @@ def test_bench_compares_with_stock_and_with_even_frames_at_our_count(command, ch
         return real_clips.measure(type(source)(source.name, variant.loading), variant, clips)
 
     monkeypatch.setattr(real_clips, "_in_own_process", in_this_process)  # Ten processes would take a minute to start.
+    clips = read_manifest(manifest)[:3]
     result = json.loads(command("bench", "--backbone", "smolvlm", *chosen, "--data", manifest, "--videos", 3, "--json"))
     variants = result["variants"]
     assert {name: 3 * each["frames"] for name, each in variants.items()} == {
@@ -81,15 +82,23 @@ def test_bench_compares_with_stock_and_with_even_frames_at_our_count(command, ch
         "ours": 7,
     }
     assert result["speedup"] == variants["stock"]["seconds"]["median"] / variants["ours"]["seconds"]["median"]
-    assert math.prod(lever["factor"] for lever in result["levers"].values()) == pytest.approx(result["speedup"])
+    assert variants["ours"]["captions"] == [each.text for each in model.caption([clip.video for clip in clips])]
     assert "real clips" in refusal(command, "bench", "--backbone", "smolvlm")
+    assert "neither a run" in refusal(command, "bench", "--data", manifest, "--model", manifest.parent)
     assert "--data does nothing" in refusal(command, "bench", "--backbone", "git", "--data", manifest)
+
+
+def test_a_lever_that_costs_time_has_a_negative_share():
+    levers = real_clips.lever_shares([16, 4, 2, 2, 0.5, 1]).values()
+    assert [each["factor"] for each in levers] == [4, 2, 1, 4, 0.5]
+    assert [each["share"] for each in levers] == pytest.approx([0.5, 0.25, 0, 0.5, -0.25])
 
 
 def test_without_a_network_or_a_copy_the_error_says_how_to_get_one(mams, videos, tmp_path):
     offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)}
     (line,) = mams("caption", videos["still"], env=offline, status=2).stderr.splitlines()[-1:]
     assert "hf download HuggingFaceTB/SmolVLM2-256M-Video-Instruct --local-dir" in line
+    assert "--model" in line and "facebook/dinov2-small" in line
 
 
 def test_make_caption_passes_any_file_name_as_it_is(tmp_path):

@@ -22,7 +22,9 @@ def is_one_video(given: object) -> bool:
 def file_clips(paths: Iterable[Path]) -> list[Clip]:
     """A clip for each video in `paths`, which are files or folders, and for each .npy file of features."""
     clips = []
-    for path in paths:
+    for given in paths:
+        # Some shells leave the ~ of `make caption VIDEO=~/clip.mp4` as it is.
+        path = given if given.exists() else Path(os.path.expanduser(given))  # noqa: PTH111
         if path.suffix == ".npy":
             clips.append(Clip(str(path), None, (), features=path.absolute()))
         else:

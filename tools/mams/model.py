@@ -94,9 +94,14 @@ class Model:
                 rows = each_prediction(captioner, clips)
                 # The caller's code must not run while upstream's script has the working folder and stdout.
                 made = rows if source.stays_open else list(rows)
+            config = captioner.mams.config if captioner.mams else None
             for row in made:
                 name = row.pop("id")
                 yield Caption(text=row.pop("caption"), video=None if name in arrays else Path(name), **row)
+                # The caller may have captioned something else meanwhile, with other options.
+                captioner.word(wording)
+                if captioner.mams and config:
+                    captioner.mams.config = config
 
 
 def load(
@@ -114,7 +119,7 @@ def load(
     folder = None if checkout is None else Path(checkout)
     loading = Loading(str(device), precision, None if glance is None else os.fspath(glance), folder, decoder)
     with _as_user_errors():
-        source = find_source(None if name is None else os.fspath(name), loading)
+        source = find_source(None if name is None else os.path.expanduser(name), loading)  # noqa: PTH111
         if source.stays_open:
             with source.open():
                 pass

@@ -30,7 +30,7 @@ class DinoGlance:
     def __init__(self, source: str, device: torch.device) -> None:
         from transformers import Dinov2Model
 
-        folder = model_folder(source)
+        folder = model_folder(source, option="--glance")
         if (kind := read_model_json(folder / "config.json").get("model_type")) != "dinov2":
             raise UserError(f"{source} is a {kind} model; the glance must be a DINOv2 one, or {THUMBNAIL}")
         self.model = load_pretrained(Dinov2Model, folder, dtype=torch.float32).to(device)
@@ -49,4 +49,4 @@ def load_glance(source: str, device: torch.device) -> ThumbnailGlance | DinoGlan
     try:
         return DinoGlance(source, device)
     except UserError as error:
-        raise UserError(f"{error}. That model is the --glance, and `--glance {THUMBNAIL}` needs none") from error
+        raise UserError(f"{error}. `--glance {THUMBNAIL}` needs no model") from error

@@ -13,21 +13,24 @@ from safetensors import SafetensorError
 from mams_patches.errors import UserError
 
 log = logging.getLogger(__name__)
-_MODEL_FILES = ("*.json", "*.safetensors")
 
 
-def model_folder(source: str, files: Sequence[str] = _MODEL_FILES) -> Path:
-    """The folder `source`, or the cached `files` of that hub model. The hub is asked only if some are missing."""
+def model_folder(source: str, needed: Sequence[str] = ("*.safetensors",), option: str = "--model") -> Path:
+    """The folder `source`, or the cached copy of that hub model, with its config.json and the `needed` patterns.
+
+    The hub is asked only if one of them is missing. `option` is how the user would name a folder instead.
+    """
     if Path(source).is_dir():
         return Path(source)
+    files = ["*.json", *needed] if needed else ["config.json"]
     with contextlib.suppress(OSError, ValueError):
-        cached = Path(snapshot_download(source, allow_patterns=list(files), local_files_only=True))
-        if all(any(cached.glob(pattern)) for pattern in files):
+        cached = Path(snapshot_download(source, allow_patterns=files, local_files_only=True))
+        if all(any(cached.glob(pattern)) for pattern in ("config.json", *needed)):
             return cached
     try:
-        if files is _MODEL_FILES:
+        if needed:
             log.info("downloading %s; this happens once", source)
-        return Path(snapshot_download(source, allow_patterns=list(files)))
+        return Path(snapshot_download(source, allow_patterns=files))
     except (errors.HFValidationError, errors.RepositoryNotFoundError):
         raise UserError(
             f"{source} is no folder, and no model that the Hugging Face hub gives you. "
@@ -37,7 +40,7 @@ def model_folder(source: str, files: Sequence[str] = _MODEL_FILES) -> Path:
         cause = str(error.__cause__ or error).strip().partition("\n")[0].partition(". ")[0]
         raise UserError(
             f"{source} is not on this machine, and could not be downloaded ({cause}). Where there is a network, run "
-            f"`hf download {source} --local-dir FOLDER`; then copy FOLDER here and give it in place of the name"
+            f"`hf download {source} --local-dir FOLDER`; then copy FOLDER here and give it as {option}"
         ) from error
 
 

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 from typing import ClassVar, Literal
 
 import numpy as np
+from tqdm import tqdm
 
 from mams_core import MamsConfig, without_dropout
 from mams_patches.data.manifest import Clip
@@ -66,8 +67,9 @@ class Source(ABC):
         if (mams := captioner.mams) is not None and config is not None:
             mams.config = config
             if routing.budget is not None:
-                with without_dropout(captioner.model):
-                    mams.fit_budget(captioner.batches(clips), routing.budget)
+                glances = tqdm(captioner.batches(clips), "glancing", leave=False, disable=None)
+                with without_dropout(captioner.model), glances:
+                    mams.fit_budget(glances, routing.budget)
 
 
 class Pretrained(Source):
@@ -87,6 +89,10 @@ class Pretrained(Source):
 
     def describe(self) -> str:
         return f"mams-glance on {self.backbone}, pretrained"
+
+    @abstractmethod
+    def decode_each(self, clips: Sequence[Clip], skip_bad: bool) -> list[Clip]:
+        """Find the bad clips now, by decoding the frames that captioning will. Without `skip_bad`, one is an error."""
 
     @abstractmethod
     def stock(self) -> Callable[[Clip], tuple[str, int]]:

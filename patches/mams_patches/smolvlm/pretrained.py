@@ -4,11 +4,13 @@ import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from pathlib import Path
 
 import numpy as np
+import torch
 
 from mams_core import MamsConfig
-from mams_patches.data.frame_cache import check_videos, video_of
+from mams_patches.data.frame_cache import for_each_video, video_of
 from mams_patches.data.manifest import Clip
 from mams_patches.data.video import sample_frames
 from mams_patches.errors import UserError
@@ -22,7 +24,7 @@ from mams_patches.smolvlm.prompt import QUESTIONS
 
 SMALL_FRAMES = (1, 2, 4)
 # λ for each glance. docs/captioning.md says how they were chosen.
-_DINO_COVERAGE, _THUMBNAIL_COVERAGE = 0.8, 0.9
+_DINO_COVERAGE, _THUMBNAIL_COVERAGE = 0.8, 0.85
 
 
 class SmolVlm(Pretrained):
@@ -37,9 +39,17 @@ class SmolVlm(Pretrained):
             "mams-glance", small_frames=SMALL_FRAMES, glance_selection="spans", coverage=coverage
         )
 
+    def folder(self) -> Path:
+        try:
+            return model_folder(self.name, ("*.safetensors", "tokenizer.json", "*processor_config.json"))
+        except UserError as error:
+            if self.loading.glance is not None:
+                raise
+            raise UserError(f"{error}. {glance.DINO} is needed likewise, as --glance") from error
+
     @functools.cached_property
     def captioner(self) -> SmolVlmCaptioner:
-        return SmolVlmCaptioner(model_folder(self.name), self.config, self.loading)
+        return SmolVlmCaptioner(self.folder(), self.config, self.loading)
 
     def open(self) -> AbstractContextManager[SmolVlmCaptioner]:
         return contextlib.nullcontext(self.captioner)
@@ -52,7 +62,13 @@ class SmolVlm(Pretrained):
     def unreadable(self, clips: Sequence[Clip], skip_bad: bool) -> list[Clip]:
         for clip in (clip for clip in clips if clip.video is None):
             raise UserError(f"{clip.id} has no video, which {self.backbone} reads; only a univl run reads features")
-        return check_videos(clips, 2, skip_bad=True) if skip_bad else []
+        return self.decode_each(clips, skip_bad) if skip_bad else []
+
+    def decode_each(self, clips: Sequence[Clip], skip_bad: bool) -> list[Clip]:
+        def decode(clip: Clip) -> None:
+            self.pictures(clip)
+
+        return for_each_video(decode, clips, torch.get_num_threads(), skip_bad, "Checking")
 
     def pictures(self, clip: Clip) -> np.ndarray:
         sample = sample_frames(video_of(clip), FRAMES, start=clip.start, end=clip.end)
@@ -61,7 +77,7 @@ class SmolVlm(Pretrained):
     def stock(self) -> Callable[[Clip], tuple[str, int]]:
         from mams_patches.smolvlm.stock import Stock  # It needs packages that nothing else does.
 
-        return Stock(model_folder(self.name), self.loading)
+        return Stock(self.folder(), self.loading)
 
 
 PRETRAINED = SmolVlm

@@ -3,16 +3,17 @@
 import re
 from collections.abc import Iterator
 
-# A full stop counts once white space follows it, which leaves "3.5" whole.
-_END = re.compile(r"[.!?]+[\"'”’)]*(?=\s)|[。！？]|(?<=[^\s:])(?=[ \t]*\n)")
-_ABBREVIATION = re.compile(r"(?:\b(?:Mr|Mrs|Ms|Dr|Prof|St|Mt|Jr|Sr|vs)|\b[A-Za-z]\.[A-Za-z]|\s[A-Z]|(?:^|\n)\s*\d+)\.$")
+# A full stop counts once white space follows it, and no small letter after that. This leaves "3.5" whole.
+_END = re.compile(r"[.!?]+[\"'”’)]*(?=\s(?!\s*[a-z]))|[。！？]|(?<=[^\s:])(?=[ \t]*\n)")
+_TITLES = r"\b(?:Mr|Mrs|Ms|Dr|Prof|St|Mt|Jr|Sr|Bros|Inc|vs)"
+_ABBREVIATION = re.compile(rf"(?:{_TITLES}|\w No|\b[A-Za-z]\.[A-Za-z]|\s[A-Z]|(?:^|\n)\s*\d+)\.$")
+_OPEN_QUOTE = re.compile(r'(?:^|[\s(])"[^"]*$|“[^”]*$')
 
 
 def sentence_ends(text: str) -> Iterator[int]:
     for match in _END.finditer(text):
         before = text[: match.end()]
-        in_quotes = before.count('"') % 2 or before.count("“") > before.count("”")
-        if not in_quotes and not _ABBREVIATION.search(before):
+        if not _OPEN_QUOTE.search(before) and not _ABBREVIATION.search(before):
             yield match.end()
 
 

@@ -17,6 +17,7 @@ from mams_patches.models.hub import load_pretrained
 from mams_patches.models.options import Loading
 from mams_patches.models.precision import DTYPES, choose_device
 from mams_patches.smolvlm.adapter import MAX_TOKENS
+from mams_patches.smolvlm.encoder import processor_settings
 from mams_patches.smolvlm.prompt import QUESTIONS
 from mams_patches.smolvlm.sentences import first_sentence
 
@@ -29,6 +30,7 @@ class Stock:
             raise UserError(
                 f"stock SmolVLM needs {', '.join(missing)}; in the mams folder, run: pip install '.[bench]'"
             )
+        processor_settings(folder)  # It names what is missing, where the processor gives a traceback.
         self.processor = AutoProcessor.from_pretrained(folder)
         model = load_pretrained(SmolVLMForConditionalGeneration, folder, dtype=DTYPES[loading.precision])
         self.model = model.to(choose_device(loading.device))

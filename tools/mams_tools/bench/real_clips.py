@@ -15,7 +15,6 @@ from typing import Any
 import torch
 
 from mams_core import Mams
-from mams_patches.data.frame_cache import check_videos
 from mams_patches.data.manifest import Clip, read_manifest
 from mams_patches.models.captioning import Prediction, each_prediction
 from mams_patches.models.glance import THUMBNAIL
@@ -45,7 +44,7 @@ class Variant:
 def run_bench(source: Pretrained, manifest: Path, videos: int, repeats: int) -> dict[str, Any]:
     """On the manifest's first `videos` clips."""
     clips = source.readable(read_manifest(manifest)[:videos], skip_bad=False)
-    check_videos(clips, 2, skip_bad=False)
+    source.decode_each(clips, skip_bad=False)
     device = choose_device(source.loading.device)
     tuned = replace(source.loading, precision=choose_precision(source.loading.precision, device))
     plain = min(
@@ -83,7 +82,8 @@ def run_bench(source: Pretrained, manifest: Path, videos: int, repeats: int) -> 
         "model": source.name,
         "videos": len(clips),
         "repeats": repeats,
-        "hardware": hardware(),
+        "hardware": hardware()
+        | ({} if device.type == "cuda" else {"gpu": None if device.type == "cpu" else device.type}),
         "speedup": spread(speedups)["median"],
         "speedup_spread": spread(speedups),
         "variants": {name: found[name] for name in ("stock", "large", "even", "ours")},

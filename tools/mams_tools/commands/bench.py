@@ -32,14 +32,18 @@ def bench(
     """Time our captioning against stock transformers on real clips, or against upstream's decoder."""
     with contextlib.redirect_stdout(sys.stderr):
         from mams_patches.backbone import packages_with
-        from mams_patches.sources import pretrained_source
+        from mams_patches.models.source import Pretrained
+        from mams_patches.sources import find_source, pretrained_source
         from mams_tools.bench import real_clips, session
 
         if backbone in packages_with("pretrained"):
             _refuse(backbone, size=size, set=assignments)
             if data is None:
                 raise UserError(f"{backbone} is timed on real clips; give their manifest with --data")
-            source = pretrained_source(backbone, model, Loading(device, precision, glance, checkout))
+            loading = Loading(device, precision, glance, checkout)
+            source = find_source(model, loading) if model else pretrained_source(backbone, None, loading)
+            if not isinstance(source, Pretrained):
+                raise UserError(f"{model} is a run, and only a pretrained model has a stock form to be timed against")
             result = real_clips.run_bench(source, data, videos or 20, repeats or 1)
             lines = _real_clips_report(result)
         else:

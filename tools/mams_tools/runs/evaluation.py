@@ -8,13 +8,12 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from mams_patches.data.frame_cache import check_videos
 from mams_patches.data.manifest import Clip, read_manifest
 from mams_patches.errors import UserError
 from mams_patches.files import read_record, write_json, write_json_lines
 from mams_patches.models.captioning import Prediction, predict
 from mams_patches.models.options import Routing, Wording, changed
-from mams_patches.models.source import Source
+from mams_patches.models.source import Pretrained, Source
 from mams_patches.scoring import METRICS, score
 from mams_patches.sources import RunSource
 from mams_tools.runs import data
@@ -60,8 +59,8 @@ def split_clips(source: Source, split: str, manifest: Path | None, skip_bad: boo
         manifest = run.manifest()
     clips = data.split_of(read_manifest(manifest), split, "; choose one with --split")
     usable = source.readable(clips, skip_bad)
-    if run is None and not skip_bad:
-        check_videos(usable, 2, skip_bad)  # A score needs every clip, so a bad one should not show only at the end.
+    if isinstance(source, Pretrained) and not skip_bad:
+        source.decode_each(usable, skip_bad)  # A score needs every clip, so a bad one should not show only at the end.
     return usable, len(clips) - len(usable)
 
 
@@ -107,9 +106,11 @@ def evaluate(
     source.routed(routing)
     predictions_file.parent.mkdir(parents=True, exist_ok=True)
     (predictions,) = predict_clips(source, clips, [routing], wording, nproc)
+    captions = {row["id"]: row["caption"] for row in predictions}
+    if not _holds(predictions_file, captions):
+        metrics_file.unlink(missing_ok=True)  # They are of other captions.
     write_json_lines(predictions_file, predictions)
 
-    captions = {row["id"]: row["caption"] for row in predictions}
     scores = score(captions, {clip.id: clip.captions for clip in clips}, metrics, tokenizer)
     for note in scores.notes:
         log.warning(note)
@@ -147,6 +148,14 @@ def _result_name(
     if run is None or is_elsewhere or others != {"precision": "auto", "glance": None}:
         parts.append(hashlib.sha256(json.dumps([source.name, others]).encode()).hexdigest()[:8])
     return "-".join(parts)
+
+
+def _holds(predictions_file: Path, captions: dict[str, str]) -> bool:
+    try:
+        rows = map(json.loads, predictions_file.read_bytes().splitlines())
+        return {row["id"]: row["caption"] for row in rows} == captions
+    except (OSError, ValueError, KeyError, TypeError):
+        return False
 
 
 def _with_earlier_metrics(result: dict[str, Any], path: Path) -> dict[str, Any]:

@@ -12,8 +12,9 @@ from mams_patches.data.video.container import check_frame_size
 class PictureMaker:
     """The first frame sets the orientation and, without `size`, the shape, since a stream may change size midway."""
 
-    def __init__(self, path: Path, pixel_aspect: float, size: int | None) -> None:
-        self._path, self._pixel_aspect, self._size = path, pixel_aspect, size
+    def __init__(self, path: Path, pixel_aspect: float, size: int | None, squash: bool = False) -> None:
+        """A picture of `size` is the centre of the frame, or with `squash` all of it."""
+        self._path, self._pixel_aspect, self._size, self._squash = path, pixel_aspect, size, squash
         self._reformatter = VideoReformatter()
         self._first: tuple[int, int, np.ndarray] | None = None
 
@@ -30,6 +31,8 @@ class PictureMaker:
         assert self._first is not None
         if self._size is None:
             width, height, _ = self._first
+        elif self._squash:
+            width = height = self._size
         else:
             scale = self._size / min(width, height)
             width, height = round(width * scale), round(height * scale)

@@ -33,7 +33,8 @@ class Sample:
     segment: tuple[float, float]
 
     def pixels(self, indices: Iterable[int], size: int | None = None) -> np.ndarray:
-        make_picture = PictureMaker(self.video.path, self.video.pixel_aspect, size)
+        """`size` squashes each whole frame to size x size."""
+        make_picture = PictureMaker(self.video.path, self.video.pixel_aspect, size, squash=True)
         make_picture.start_with(self.decoded[0])
         return np.stack([make_picture(self.decoded[index]) for index in indices])
 
