@@ -24,7 +24,7 @@ from mams_patches.smolvlm.prompt import QUESTIONS
 
 SMALL_FRAMES = (1, 2, 4)
 # λ for each glance. docs/captioning.md says how they were chosen.
-_DINO_COVERAGE, _THUMBNAIL_COVERAGE = 0.8, 0.85
+_DINO_COVERAGE, _THUMBNAIL_COVERAGE = 0.85, 0.9
 
 
 class SmolVlm(Pretrained):
