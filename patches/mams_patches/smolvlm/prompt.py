@@ -20,9 +20,9 @@ class Prompter:
             raise UserError(f"cannot read {folder / 'tokenizer.json'}: {error}") from None
         self.tokenizer.no_padding()
         self.tokenizer.no_truncation()
-        self.end = self.tokenizer.token_to_id("<end_of_utterance>")
-        if self.end is None:
+        if (end := self.tokenizer.token_to_id("<end_of_utterance>")) is None:
             raise UserError(f"{folder / 'tokenizer.json'} has no <end_of_utterance>, so it is not SmolVLM's")
+        self.end: int = end
         self.frame = f"<fake_token_around_image><global-img>{'<image>' * tokens_per_frame}<fake_token_around_image>"
 
     def ids(self, times: Sequence[float], duration: float, question: str) -> list[int]:
