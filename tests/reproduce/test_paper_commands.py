@@ -39,7 +39,7 @@ def commands(command, monkeypatch, tmp_path):
         arguments = ("--table=all", "--size=paper", "--controls", f"--backbone={name}", "--dry-run", "--json")
         listed, _ = command("reproduce", *arguments, "--out", tmp_path / "out")
         monkeypatch.setattr(training, "train", catch)
-        monkeypatch.setattr(importlib.import_module(f"mams_patches.{name}.backbone"), "loaded_script", catch)
+        monkeypatch.setattr(importlib.import_module(f"mams_patches.{name}.backbone"), "run_script", catch)
         checkout = training.checkout_for(name, None)
         (tmp_path / "assets").mkdir()
         (tmp_path / "assets" / "vocab.txt").write_text("word\n" * 30522)
@@ -163,7 +163,7 @@ def test_mplug2(commands, monkeypatch):
     for name, plan, start in commands("mplug2"):
         # Its configuration files last only as long as the script.
         monkeypatch.setattr(
-            "mams_patches.mplug2.backbone.loaded_script", lambda *given, **_: catch(given, parse(*given[:3]))
+            "mams_patches.mplug2.backbone.run_script", lambda *given, **_: catch(given, parse(*given[:3]))
         )
         (checkout, script, *_), (ours, config, bert) = started_with(start)
         text = (checkout / "scripts" / "run_videocaption.sh").read_text()

@@ -1,5 +1,6 @@
 """Whether one of upstream's own checkpoints scores here what upstream's README says that it does."""
 
+import functools
 import tempfile
 from collections.abc import Mapping
 from dataclasses import replace
@@ -86,4 +87,5 @@ def _predict_rank(run: Run, weights: Path, clips: list[Clip], checkout: Path | N
     backbone = load_backbone(run.backbone)
     with backbone.open(run, checkout) as captioner:
         backbone.load_upstream_weights(captioner, backbone.settings(run), weights)
+        captioner.times = functools.partial(backbone.times, backbone.settings(run))
         return predict(captioner, clips)
