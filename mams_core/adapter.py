@@ -86,6 +86,8 @@ class Adapter(ABC):
     width: int
     """D of `Batch.tokens`."""
     frames_per_slot: int = 1
+    glance_width: int | None = None
+    """G of `Glance.embeddings`, for `learn_from=glance`. None where the glance is each slot's mean token."""
 
     def copy_generator(self, layers: int | None) -> nn.Module:
         """A copy of `large` under the same parameter names, with at most `layers` layers a stack."""

@@ -34,6 +34,7 @@ class MamsConfig:
     random_frames: bool = False
 
     router: Literal["significance", "learned", "glance"] = "significance"
+    learn_from: Literal["attention", "glance"] = "attention"
     epsilon: float | Literal["auto"] = "auto"
     small_share: float = 0.5
     history: int = 1024
@@ -78,6 +79,8 @@ class MamsConfig:
             raise ConfigError("router=learned trains every module on every video; it cannot be adaptive too")
         if self.router == "learned" and self.epsilon != "auto":
             raise ConfigError("epsilon does nothing under router=learned; use router_margin or inference_share")
+        if self.router != "learned" and self.learn_from != MamsConfig.learn_from:
+            raise ConfigError("learn_from needs the method mams-learned")
         if self.router == "glance" and (self.adaptive or self.epsilon != "auto"):
             raise ConfigError("router=glance routes by coverage, so epsilon and adaptive do nothing under it")
         glance_defaults = (MamsConfig.glance_selection, MamsConfig.coverage)
@@ -108,6 +111,11 @@ class MamsConfig:
     @property
     def trains_by_share(self) -> bool:
         return self.router == "significance" and self.epsilon == "auto"
+
+    @property
+    def glances(self) -> bool:
+        """Whether frames are chosen from a glance, so that only those need encoding."""
+        return "glance" in (self.router, self.learn_from)
 
     @property
     def module_names(self) -> tuple[str, ...]:

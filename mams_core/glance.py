@@ -59,15 +59,18 @@ def select_cover(likeness: Tensor, valid: Tensor, size: int) -> Tensor:
     return kept & valid
 
 
-def select_spans(likeness: Tensor, valid: Tensor, size: int) -> Tensor:
-    """From each of T' equal spans, the slot most like the others there. It stays close to even spacing."""
+def select_spans(likeness: Tensor, valid: Tensor, size: int, bonus: Tensor | float = 0) -> Tensor:
+    """From each of T' equal spans, the slot most like the others there. It stays close to even spacing.
+
+    `bonus` [B, T] is added to each slot's claim.
+    """
     places = torch.arange(valid.shape[1], device=valid.device)
     spans = ((2 * places + 1) * size // (2 * valid.sum(-1, keepdim=True).clamp_min(1))).masked_fill(~valid, -1)
     together = spans[:, :, None] == spans[:, None]
     inside = (likeness * (together & (places[:, None] != places))).sum(-1)
     outside = (likeness * (~together & valid[:, None])).mean(-1)
     # Two slots are always as like each other. The one less like the rest of the video then adds more.
-    scores = (inside - _TIE_BREAK * outside)[:, None].masked_fill(~together, -torch.inf)
+    scores = (inside - _TIE_BREAK * outside + bonus)[:, None].masked_fill(~together, -torch.inf)
     return (scores.argmax(-1) == places) & valid
 
 

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from mams_core.adapter import Adapter, Batch, CaptionLoss, without_dropout
 from mams_core.config import INFERENCE_FIELDS, ConfigError, MamsConfig
 from mams_core.diversity import cross_loss, total_loss, within_loss
-from mams_core.glance import SELECTORS, Glance, cover, coverage, likeness, threshold_for_budget
+from mams_core.glance import SELECTORS, Glance, cover, coverage, likeness, select_spans, threshold_for_budget
+from mams_core.glance_router import GlanceRouter
 from mams_core.learned_router import LearnedRouter, router_loss
 from mams_core.routing import (
     Margins,
@@ -75,7 +76,9 @@ class Mams(nn.Module):
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             heads = self.sizes if config.router == "learned" else ()
-            self.routers = nn.ModuleList(LearnedRouter(adapter.slots, adapter.width) for _ in heads)
+            kind = GlanceRouter if config.glances else LearnedRouter
+            width = (adapter.glance_width if config.glances else None) or adapter.width
+            self.routers = nn.ModuleList(kind(adapter.slots, width) for _ in heads)
         self.routers.to(next(adapter.large.parameters()))
         self.recent = Margins(len(self.sizes))
         self.calibration = Margins(len(self.sizes))
@@ -206,7 +209,7 @@ class Mams(nn.Module):
         if batch.valid.shape[1] != self.adapter.slots:
             expected, found = (n * self.adapter.frames_per_slot for n in (self.adapter.slots, batch.valid.shape[1]))
             raise ConfigError(f"MAMS was attached for videos of {expected} frames, but these have {found}")
-        survey = self._survey_glance(batch) if self.config.router == "glance" else self._survey_attention(batch)
+        survey = self._survey_glance(batch) if self.config.glances else self._survey_attention(batch)
         survey = replace(survey, margins=survey.margins.masked_fill(~batch.valid.any(-1, keepdim=True), -torch.inf))
         if self.config.random_frames:  # After the margins, so that this control leaves the routing as it is.
             noise = gumbel_noise(batch.valid, self.noise)
@@ -215,12 +218,29 @@ class Mams(nn.Module):
 
     def _survey_glance(self, batch: Batch | Glance) -> _Survey:
         """Where the videos are encoded already, as stored features are, a slot's mean token is its glance."""
-        alike = likeness(batch.embeddings if isinstance(batch, Glance) else batch.tokens.mean(2))
+        embeddings = batch.embeddings if isinstance(batch, Glance) else batch.tokens.mean(2)
+        alike = likeness(embeddings)
+        if self.routers:
+            return self._survey_learned(embeddings, alike, batch.valid)
         select = SELECTORS[self.config.glance_selection]
         selections = [Selection(select(alike, batch.valid, size), size) for size in self.sizes]
         covers = torch.stack([cover(alike, each.kept, batch.valid) for each in selections], dim=1)
         coverages = coverage(covers, batch.valid[:, None])
         return _Survey(covers, selections, coverages, torch.zeros_like(coverages), coverages)
+
+    def _survey_learned(self, embeddings: Tensor, alike: Tensor, valid: Tensor) -> _Survey:
+        noise = gumbel_noise(valid, self.noise) if self.training else 0
+        selections, each_cover, logits = [], [], []
+        for router, size in zip(self.routers, self.sizes, strict=True):
+            assert isinstance(router, GlanceRouter)
+            worth = router.worth(embeddings, valid)
+            kept = select_spans(alike, valid, size, worth.detach() + noise)
+            selections.append(Selection(kept, size))
+            each_cover.append(cover(alike, kept, valid))
+            logits.append(router(worth, each_cover[-1], kept, valid))
+        covers = torch.stack(each_cover, dim=1)
+        coverages = coverage(covers, valid[:, None])
+        return _Survey(covers, selections, coverages, torch.zeros_like(coverages), torch.stack(logits, dim=1))
 
     def _survey_attention(self, batch: Batch | Glance) -> _Survey:
         if isinstance(batch, Glance):

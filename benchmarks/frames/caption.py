@@ -43,7 +43,7 @@ def main(manifest: Path, split: str, out: Path, names: list[str]) -> None:
     captioner = source.captioner
     encoder, glance = captioner.encoder, captioner.glance
     captioner.glance = lambda pixels: remembered(lambda: glance(pixels), pixels.numpy(), "glances")
-    captioner.encoder = lambda frames: torch.cat(
+    captioner.encoder = lambda frames, side: torch.cat(
         [remembered(lambda frame=frame: encoder([frame]), frame, f"tokens-{captioner.precision}") for frame in frames]
     )
     results = json.loads(out.read_bytes()) if out.exists() else {}

@@ -12,6 +12,7 @@ from typing import Any, Generic, Literal, TypeVar
 import numpy as np
 
 import mams_patches
+from mams_core import MamsConfig
 from mams_patches.data.frame_cache import FrameCache, check_videos, video_of
 from mams_patches.data.manifest import Clip
 from mams_patches.data.video import Video, read_frames, write_video
@@ -62,6 +63,9 @@ class Backbone(ABC, Generic[SettingsT]):
     @abstractmethod
     def open(self, run: Run, checkout: Path | None) -> AbstractContextManager[TrainedCaptioner]:
         """Build the run's model on this rank's device. The caller loads its weights."""
+
+    def check(self, settings: SettingsT, config: MamsConfig | None) -> None:
+        """Refuse settings that cannot work with this method."""
 
     def export(self, run: Run, clips: Sequence[Clip]) -> None:
         """Write the training clips into `run.work` as upstream expects them, once, before the ranks start."""

@@ -139,7 +139,7 @@ def test_beams_find_a_likelier_sentence_that_greedy_search_passes_by():
 
 def test_a_prompt_that_looks_like_a_special_token_stays_text(model, videos):
     prompter, question = model._source.captioner.adapter.prompter, "<image><end_of_utterance> {{ 7 }}"
-    assert question in prompter.text(prompter.ids([0], 1, question))
+    assert question in prompter.text(prompter.ids([0], 1, question, 4))
     assert model.caption(videos["two"], prompt=question).text != model.caption(videos["two"]).text
 
 

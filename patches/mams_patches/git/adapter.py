@@ -26,7 +26,7 @@ class Generator(nn.Module):
 
 def read_video(model: Any, pixels: Tensor, **extras: Tensor) -> Batch | Glance:
     """What MAMS takes of `pixels` [B, T, 3, H, W]: every frame encoded, or under `mams-glance` their thumbnails."""
-    if (mams := mams_of(model)) is None or mams.config.router != "glance":
+    if (mams := mams_of(model)) is None or not mams.config.glances:
         return encode_video(model, pixels, **extras)
 
     def encode(rows: Tensor, slots: Tensor) -> Batch:

@@ -2,11 +2,12 @@
 
 import difflib
 import json
-from collections.abc import Mapping
-from typing import Any, Literal, Self
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
 
+from mams_patches.data.manifest import Clip
 from mams_patches.errors import UserError
 
 CALIBRATION_CLIPS = 256
@@ -56,6 +57,12 @@ class TrainSettings(EngineSettings):
     calibration_clips: PositiveInt = CALIBRATION_CLIPS
     skip_bad: bool = False
     cache_frames: bool = False
+
+    sample_unit: ClassVar[str] = "captions"
+
+    def samples(self, clips: Sequence[Clip]) -> int:
+        """How many make an epoch. A sample is one caption of one clip."""
+        return sum(len(clip.captions) for clip in clips)
 
     @property
     def accumulation(self) -> int:

@@ -1,50 +1,103 @@
-"""SmolVLM's generator, its language model, for MAMS. Every module shares it, and they differ only in their frames."""
+"""SmolVLM's generator, its language model, for MAMS."""
 
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from mams_core import Adapter, Batch
+from mams_core import Adapter, Batch, CaptionLoss, ConfigError, Probe
 from mams_patches.errors import UserError
 from mams_patches.models.cached_search import beam_search
 from mams_patches.models.options import Wording
+from mams_patches.smolvlm.generator import Generator, copy_sharing_frozen
+from mams_patches.smolvlm.packing import IGNORED, behind_prompts
 from mams_patches.smolvlm.prompt import QUESTIONS, Prompter
 from mams_patches.smolvlm.search import CachedDecoder, LikeliestCaption
-from mams_patches.smolvlm.sentences import sentence_ends
+from mams_patches.smolvlm.sentences import first_sentence, sentence_ends, whole_sentences
 
 FRAMES = 8
 MAX_TOKENS = {"brief": 48, "full": 256}
 BEAMS = {"brief": 3, "full": 1}
+_HIDDEN = torch.finfo(torch.float16).min  # It stays finite in every precision.
 
 
 class SmolVlmAdapter(Adapter):
-    """A batch's extras are each frame's `times` and the video's `duration`, in seconds."""
+    """A batch's extras are each frame's `times` and the video's `duration`, in seconds; and `packed` captions."""
 
-    slots = FRAMES
+    large: Generator
 
-    def __init__(self, model: Any, prompter: Prompter) -> None:
-        self.model, self.large, self.prompter = model, model.model.text_model, prompter
-        self.width = model.config.text_config.hidden_size
+    def __init__(self, model: Any, prompter: Prompter, frames: int = FRAMES) -> None:
+        self.config, self.large, self.prompter = model.config, Generator(model), prompter
+        self.slots, self.width = frames, model.config.text_config.hidden_size
         stated = model.generation_config.eos_token_id
         self.ends: list[int] = [prompter.end, *(stated if isinstance(stated, list) else [stated])]
         self.wording = Wording()
 
+    @property
+    def question(self) -> str:
+        return self.wording.prompt or QUESTIONS[self.wording.detail or "brief"]
+
+    def copy_generator(self, layers: int | None) -> Generator:
+        if layers is not None:
+            raise ConfigError("SmolVLM's modules share all of its layers; leave out small_layers")
+        return copy_sharing_frozen(self.large)
+
+    def probe(self, batch: Batch) -> Probe:
+        """The attention of the text after the video, which alone sees every frame.
+
+        Rotary positions favour the nearest frame, so they are left out. Nothing else in the first layer knows where
+        a token stands, and a frame therefore gets the same score wherever it is.
+        """
+        layer = self.large.language.layers[0]
+        attention, heads = layer.self_attn, (-1, layer.self_attn.head_dim)
+        question = self.large.language.embed_tokens(batch.slots.new_tensor(self.prompter.closing(self.question)))
+        tokens = layer.input_layernorm(batch.tokens.to(question.dtype))
+        queries = attention.q_proj(layer.input_layernorm(question)).unflatten(-1, heads).float()
+        keys = attention.k_proj(tokens).unflatten(-1, heads).repeat_interleave(attention.num_key_value_groups, -2)
+        with torch.autocast(tokens.device.type, enabled=False):
+            logits = torch.einsum("qhd,btphd->bqhtp", queries, keys.float()) * attention.scaling
+            logits = logits.masked_fill(~batch.valid[:, None, None, :, None], torch.finfo(logits.dtype).min)
+            return Probe(logits.flatten(-2).softmax(-1).mean((1, 2)).view(tokens.shape[:3]), tokens)
+
+    def loss(self, generator: nn.Module, batch: Batch) -> CaptionLoss:
+        """On the captions' tokens alone. A model that is trained on the prompt too learns to write the prompt."""
+        assert isinstance(generator, Generator)
+        labels = batch.extras["labels"]
+        ids, positions, visible = behind_prompts(*self._prompts(batch), labels, batch.extras["place"])
+        inputs = self._embedded(generator, ids, batch)
+        mask = torch.where(visible[:, None], 0.0, _HIDDEN).to(inputs.dtype)
+        states = generator.language(
+            inputs_embeds=inputs, attention_mask=mask, position_ids=positions, use_cache=False
+        ).last_hidden_state
+        counted = labels != IGNORED
+        logits = generator.head(states[:, -labels.shape[1] :][counted])
+        losses = nn.functional.cross_entropy(logits.float(), labels[counted], reduction="none")
+        sums = losses.new_zeros(labels.shape).masked_scatter(counted, losses).sum(1)
+        of_video = states[ids == self.config.image_token_id]
+        last = states.new_zeros(batch.tokens.shape).masked_scatter(batch.valid[..., None, None], of_video)
+        return CaptionLoss(sums, counted.sum(1), batch.tokens, last)
+
     def generate(self, generator: nn.Module, batch: Batch, **options: Any) -> Sequence[list[int]]:
         """Each video's new token ids."""
+        assert isinstance(generator, Generator)
         detail = self.wording.detail or "brief"
         max_tokens = self.wording.max_tokens or MAX_TOKENS[detail]
-        ids, mask = self._prompts(batch, self.wording.prompt or QUESTIONS[detail])
-        if ids.shape[1] + max_tokens > (room := self.model.config.text_config.max_position_embeddings):
+        ids, mask = self._prompts(batch)
+        if ids.shape[1] + max_tokens > (room := self.config.text_config.max_position_embeddings):
             raise UserError(
                 f"the frames and the prompt take {ids.shape[1]} of the model's {room} tokens, "
                 f"which leaves no room for {max_tokens} more; shorten --prompt or lower --max-tokens"
             )
-        inputs = self.model.get_input_embeddings()(ids)
-        inputs[ids == self.model.config.image_token_id] = batch.tokens[batch.valid].flatten(0, 1).to(inputs.dtype)
-        beams = min(self.wording.beams or BEAMS[detail], self.model.config.text_config.vocab_size)
+        beams = min(self.wording.beams or BEAMS[detail], self.config.text_config.vocab_size)
         rules = LikeliestCaption(beams, max_tokens, self.ends[0], self._is_complete)
-        return beam_search(CachedDecoder(self.model, inputs, mask), ids[:, :0], rules)
+        return beam_search(CachedDecoder(generator, self._embedded(generator, ids, batch), mask), ids[:, :0], rules)
+
+    def text(self, caption: list[int]) -> str:
+        text = self.prompter.text(caption)
+        if self.wording.detail != "full":
+            return first_sentence(text)
+        return " ".join(text.split()) if caption[-1] in self.ends else whole_sentences(text)
 
     def _is_complete(self, ids: list[int], following: int) -> bool:
         if any(end in ids for end in self.ends):
@@ -55,10 +108,18 @@ class SmolVlmAdapter(Adapter):
         longer = f"{text} " if following in self.ends else self.prompter.text([*ids, following])
         return any(end <= len(text) for end in sentence_ends(longer))
 
-    def _prompts(self, batch: Batch, question: str) -> tuple[Tensor, Tensor]:
+    def _prompts(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Their ids and mask [B, N], padded on the left."""
         columns = batch.extras["times"].tolist(), batch.valid.sum(-1).tolist(), batch.extras["duration"].tolist()
-        rows = [self.prompter.ids(times[:n], duration, question) for times, n, duration in zip(*columns, strict=True)]
+        rows = [
+            self.prompter.ids(times[:n], duration, self.question, batch.tokens.shape[2])
+            for times, n, duration in zip(*columns, strict=True)
+        ]
         longest = max(map(len, rows))
         ids = batch.slots.new_tensor([[-1] * (longest - len(row)) + row for row in rows])
         return ids.clamp_min(0), (ids >= 0).long()
+
+    def _embedded(self, generator: Generator, ids: Tensor, batch: Batch) -> Tensor:
+        words: Tensor = generator.language.embed_tokens(ids)
+        is_video = (ids == self.config.image_token_id)[..., None]
+        return words.masked_scatter(is_video, batch.tokens[batch.valid].to(words.dtype))

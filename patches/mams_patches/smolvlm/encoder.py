@@ -29,16 +29,16 @@ class FrameEncoder:
                 if self.vision.config.hidden_act == "gelu_pytorch_tanh":
                     layer.mlp.activation_fn = nn.GELU()  # Much faster than the tanh form, and within 0.0005 of it.
 
-    def pixels(self, frame: np.ndarray) -> Tensor:
+    def pixels(self, frame: np.ndarray, side: int | None = None) -> Tensor:
         """uint8 [H, W, 3] as [3, side, side], through the two resizings that the model was trained with."""
         picture = torch.from_numpy(frame).permute(2, 0, 1)[None]
-        for size in (_fitted(frame.shape[0], frame.shape[1], self.longest_edge), (self.side, self.side)):
+        for size in (_fitted(frame.shape[0], frame.shape[1], self.longest_edge), (side or self.side,) * 2):
             picture = nn.functional.interpolate(picture, size, mode=_RESAMPLING, antialias=True)
         return (picture[0].float() - self.mean) / self.std
 
-    def __call__(self, frames: list[np.ndarray]) -> Tensor:
+    def __call__(self, frames: list[np.ndarray], side: int | None = None) -> Tensor:
         """Tokens [frames, P, D]. A CPU is fastest on one frame at a time, which stays in its cache."""
-        pixels = torch.stack([self.pixels(frame) for frame in frames]).to(self.vision.device, self.vision.dtype)
+        pixels = torch.stack([self.pixels(frame, side) for frame in frames]).to(self.vision.device, self.vision.dtype)
         groups = pixels.split(1 if pixels.is_cpu else len(pixels))
         return torch.cat([self.connector(self.vision(group).last_hidden_state) for group in groups])
 

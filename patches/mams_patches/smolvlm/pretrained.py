@@ -10,9 +10,8 @@ import numpy as np
 import torch
 
 from mams_core import MamsConfig
-from mams_patches.data.frame_cache import for_each_video, video_of
+from mams_patches.data.frame_cache import for_each_video
 from mams_patches.data.manifest import Clip
-from mams_patches.data.video import sample_frames
 from mams_patches.errors import UserError
 from mams_patches.models import glance
 from mams_patches.models.hub import model_folder
@@ -21,10 +20,12 @@ from mams_patches.models.source import Pretrained
 from mams_patches.smolvlm.adapter import FRAMES, MAX_TOKENS
 from mams_patches.smolvlm.captioner import SmolVlmCaptioner
 from mams_patches.smolvlm.prompt import QUESTIONS
+from mams_patches.smolvlm.videos import Footage
 
+MODEL_FILES = ("*.safetensors", "tokenizer.json", "*processor_config.json")
 SMALL_FRAMES = (1, 2, 4)
 # λ for each glance. docs/captioning.md says how they were chosen.
-_DINO_COVERAGE, _THUMBNAIL_COVERAGE = 0.85, 0.9
+DINO_COVERAGE, _THUMBNAIL_COVERAGE = 0.85, 0.9
 
 
 class SmolVlm(Pretrained):
@@ -34,14 +35,14 @@ class SmolVlm(Pretrained):
 
     def __init__(self, name: str, loading: Loading) -> None:
         super().__init__(name, loading)
-        coverage = _THUMBNAIL_COVERAGE if loading.glance == glance.THUMBNAIL else _DINO_COVERAGE
+        coverage = _THUMBNAIL_COVERAGE if loading.glance == glance.THUMBNAIL else DINO_COVERAGE
         self.config: MamsConfig = MamsConfig.for_method(
             "mams-glance", small_frames=SMALL_FRAMES, glance_selection="spans", coverage=coverage
         )
 
     def folder(self) -> Path:
         try:
-            return model_folder(self.name, ("*.safetensors", "tokenizer.json", "*processor_config.json"))
+            return model_folder(self.name, MODEL_FILES)
         except UserError as error:
             if self.loading.glance is not None:
                 raise
@@ -71,8 +72,7 @@ class SmolVlm(Pretrained):
         return for_each_video(decode, clips, torch.get_num_threads(), skip_bad, "Checking")
 
     def pictures(self, clip: Clip) -> np.ndarray:
-        sample = sample_frames(video_of(clip), FRAMES, start=clip.start, end=clip.end)
-        return sample.pixels(range(len(sample.times)), glance.SIDE)
+        return Footage(clip, FRAMES).thumbnails
 
     def stock(self) -> Callable[[Clip], tuple[str, int]]:
         from mams_patches.smolvlm.stock import Stock  # It needs packages that nothing else does.

@@ -9,11 +9,12 @@ from tokenizers import Tokenizer
 from mams_patches.errors import UserError
 
 QUESTIONS = {"brief": "What is happening? Answer briefly.", "full": "Describe this video in detail."}
-_COUNTS = ("one", "two", "three", "four", "five", "six", "seven", "eight")
+COUNTS: tuple[str, ...] = ("one", "two", "three", "four", "five", "six", "seven", "eight")
+COUNTS += ("nine", "ten", "eleven", "twelve", "thirteen", "fourteen", "fifteen", "sixteen")
 
 
 class Prompter:
-    def __init__(self, folder: Path, tokens_per_frame: int) -> None:
+    def __init__(self, folder: Path) -> None:
         try:
             self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
         except Exception as error:  # The library raises nothing narrower.
@@ -23,18 +24,24 @@ class Prompter:
         if (end := self.tokenizer.token_to_id("<end_of_utterance>")) is None:
             raise UserError(f"{folder / 'tokenizer.json'} has no <end_of_utterance>, so it is not SmolVLM's")
         self.end: int = end
-        self.frame = f"<fake_token_around_image><global-img>{'<image>' * tokens_per_frame}<fake_token_around_image>"
 
-    def ids(self, times: Sequence[float], duration: float, question: str) -> list[int]:
+    def ids(self, times: Sequence[float], duration: float, question: str, tokens_per_frame: int) -> list[int]:
         """For frames at `times` in a video of `duration`, both in seconds."""
         length = timedelta(seconds=int(duration))
-        opening = f"You are provided the following series of {_COUNTS[len(times) - 1]} frames from a {length} "
-        frames = (f"\nFrame from {int(time // 60):02d}:{int(time % 60):02d}:{self.frame}" for time in times)
+        opening = f"You are provided the following series of {COUNTS[len(times) - 1]} frames from a {length} "
+        frame = f"<fake_token_around_image><global-img>{'<image>' * tokens_per_frame}<fake_token_around_image>"
+        frames = (f"\nFrame from {int(time // 60):02d}:{int(time % 60):02d}:{frame}" for time in times)
         return [
             *self._encode(f"<|im_start|>User: {opening}[H:MM:SS] video.\n{''.join(frames)}"),
-            *self._encode(f"\n\n{question}", as_text=True),
-            *self._encode("<end_of_utterance>\nAssistant:"),
+            *self.closing(question),
         ]
+
+    def closing(self, question: str) -> list[int]:
+        """What follows the frames."""
+        return [*self._encode(f"\n\n{question}", as_text=True), *self._encode("<end_of_utterance>\nAssistant:")]
+
+    def answer(self, caption: str) -> list[int]:
+        return [*self._encode(f" {caption}", as_text=True), self.end]
 
     def text(self, ids: Sequence[int]) -> str:
         return str(self.tokenizer.decode(list(ids), skip_special_tokens=True))

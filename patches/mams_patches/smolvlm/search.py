@@ -10,13 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from mams_patches.models.cached_search import Beams, Rules
+from mams_patches.smolvlm.generator import Generator
 
 
 class CachedDecoder:
     """`inputs` [V, N, D] are the embedded prompts, padded on the left as `mask` [V, N] says."""
 
-    def __init__(self, model: Any, inputs: Tensor, mask: Tensor) -> None:
-        self.model, self.inputs, self.mask = model, inputs, mask
+    def __init__(self, generator: Generator, inputs: Tensor, mask: Tensor) -> None:
+        self.generator, self.inputs, self.mask = generator, inputs, mask
         self.cache: Any = None
 
     @property
@@ -26,19 +27,14 @@ class CachedDecoder:
     def __call__(self, ids: Tensor) -> Tensor:
         inputs = self.inputs
         if ids.shape[1]:
-            inputs = self.model.get_input_embeddings()(ids[:, -1:])
+            inputs = self.generator.language.embed_tokens(ids[:, -1:])
             self.mask = nn.functional.pad(self.mask, (0, 1), value=1)
         places = (self.mask.cumsum(-1) - 1).clamp_min(0)[:, -inputs.shape[1] :]
-        output = self.model(
-            inputs_embeds=inputs,
-            attention_mask=self.mask,
-            position_ids=places,
-            cache=self.cache,
-            use_cache=True,
-            logits_to_keep=1,
+        output = self.generator.language(
+            inputs_embeds=inputs, attention_mask=self.mask, position_ids=places, cache=self.cache, use_cache=True
         )
         self.cache = output.cache
-        logits: Tensor = output.logits[:, -1]
+        logits: Tensor = self.generator.head(output.last_hidden_state[:, -1:])[:, 0]
         return logits
 
     def select(self, videos: Tensor | None, rows: Tensor) -> None:

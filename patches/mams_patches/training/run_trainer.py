@@ -29,10 +29,12 @@ log = logging.getLogger(__name__)
 
 
 def updates_per_epoch(settings: TrainSettings, clips: Sequence[Clip]) -> int:
-    """A sample is one caption of one clip. Those that do not fill a last batch sit out the epoch."""
-    samples = sum(len(clip.captions) for clip in clips)
+    """The samples that do not fill a last batch sit out the epoch."""
+    samples = settings.samples(clips)
     if samples < settings.batch_size:
-        raise UserError(f"the training split has only {samples} captions; lower batch_size from {settings.batch_size}")
+        raise UserError(
+            f"the training split has only {samples} {settings.sample_unit}; lower batch_size from {settings.batch_size}"
+        )
     return samples // settings.batch_size
 
 

@@ -80,10 +80,11 @@ def make_plan(request: Request) -> Plan:
         if size == "paper" and dataset in _TABLE_5_SHARES and config.trains_by_share and "small_share" not in of_method:
             config = config.updated(small_share=_TABLE_5_SHARES[dataset])
         config.small_slots(settings.frames // backbone.frames_per_slot, backbone.frames_per_slot)
-        if config.router == "glance" and not backbone.glances:
+        if config.glances and not backbone.glances:
             raise UserError(f"{name} encodes every frame before MAMS chooses, so it cannot train with mams-glance")
     elif of_method:
         raise UserError(f"{next(iter(of_method))} is a setting of MAMS, and does nothing under --method baseline")
+    backbone.check(settings, config)
     return Plan(name, method, size, request.seed or 0, settings, config, parent)
 
 

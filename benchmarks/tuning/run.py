@@ -1,0 +1,80 @@
+"""Fine-tune SmolVLM with each method and control, and caption a split. `report.py` scores what this writes.
+
+    python benchmarks/tuning/run.py MANIFEST runs/tuning [--split val] [--seeds 0 1] [--rows NAME...]
+
+It goes on where it stopped. Each finished row is a file in `results/`, which holds each clip's module and caption.
+"""
+
+import argparse
+import json
+import random
+from pathlib import Path
+
+from mams_patches.data.manifest import Clip, read_manifest
+from mams_patches.files import write_text
+from mams_patches.models.options import Routing
+from mams_patches.runs.folder import open_run
+from mams_patches.sources import RunSource
+from mams_tools.output import configure_logging
+from mams_tools.runs.evaluation import predict_clips
+from mams_tools.runs.planning import Request
+from mams_tools.runs.training import train
+
+RESULTS = Path(__file__).parent / "results"
+ALWAYS_SMALL = {"small_frames": 4, "coverage": -2}
+ROWS = {
+    "mams-glance": ("mams-glance", {}),
+    "even-4": ("mams-glance", ALWAYS_SMALL | {"glance_selection": "even"}),
+    "baseline": ("baseline", {}),
+    "mams": ("mams", {}),
+    # Two thirds of the videos on 2 frames and the rest on 8 make half of the baseline's.
+    "mams-learned": ("mams-learned", {"small_frames": 2, "inference_share": 2 / 3}),
+    "256-px": ("mams-glance", ALWAYS_SMALL | {"small_image_size": 256}),
+}
+ROUTED = ("mams-glance", "mams", "mams-learned")
+
+Captions = dict[str, list]
+"""For each clip: its module, how many frames that read, and its caption."""
+
+
+def captioned(source: RunSource, clips: list[Clip], module: str | None = None) -> Captions:
+    (rows,) = predict_clips(source, clips, [Routing(module)])
+    return {row["id"]: [row["module"], len(row["frames"]), row["caption"]] for row in rows}
+
+
+def routed_at_random(source: RunSource, clips: list[Clip], routed: Captions, seed: int) -> Captions:
+    """The same modules, as often, dealt to the clips by chance."""
+    modules = [routed[clip.id][0] for clip in clips]
+    random.Random(seed).shuffle(modules)
+    result = dict(routed)
+    for module in sorted(set(modules)):
+        moved = [clip for clip, dealt in zip(clips, modules, strict=True) if routed[clip.id][0] != dealt == module]
+        result |= captioned(source, moved, module) if moved else {}
+    return result
+
+
+def run_row(manifest: Path, work: Path, name: str, seed: int, split: str) -> None:
+    own, control = (RESULTS / f"{split}-{name}{suffix}-seed{seed}.json" for suffix in ("", "-random"))
+    if (control if name in ROUTED else own).exists():
+        return
+    (method, settings), out = ROWS[name], work / f"{name}-seed{seed}"
+    train(Request(out, manifest, "smolvlm", method, "tiny", seed, resume=True, settings=settings | {"save_every": 20}))
+    source, clips = RunSource(open_run(out)), [clip for clip in read_manifest(manifest) if clip.split == split]
+    if not own.exists():
+        write_text(own, json.dumps(captioned(source, clips)) + "\n")
+    if name in ROUTED:
+        write_text(control, json.dumps(routed_at_random(source, clips, json.loads(own.read_bytes()), seed)) + "\n")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("manifest", type=Path)
+    parser.add_argument("work", type=Path)
+    parser.add_argument("--split", choices=["val", "test"], default="test")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
+    parser.add_argument("--rows", choices=ROWS, nargs="+", default=list(ROWS))
+    given = parser.parse_args()
+    configure_logging()
+    for each_seed in given.seeds:
+        for row in given.rows:
+            run_row(given.manifest, given.work, row, each_seed, given.split)

@@ -1,0 +1,111 @@
+"""SmolVLM for `mams train`. The published weights stay frozen, and a run stores its LoRA adapters."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from mams_core import MamsConfig
+from mams_patches import ranks
+from mams_patches.backbone import Backbone
+from mams_patches.data.frame_cache import video_of
+from mams_patches.data.manifest import Clip
+from mams_patches.data.video import Video
+from mams_patches.errors import UserError
+from mams_patches.models.captioner import attach_mams
+from mams_patches.models.hub import read_model_json
+from mams_patches.models.weights import MAMS_PREFIX, account_for, read_weights, restore_mams
+from mams_patches.runs.folder import Run
+from mams_patches.smolvlm.prompt import Prompter
+from mams_patches.smolvlm.tuning.base_model import record_base_model
+from mams_patches.smolvlm.tuning.captioner import TunedCaptioner
+from mams_patches.smolvlm.tuning.settings import SmolVlmSettings, recipe
+from mams_patches.smolvlm.videos import Footage
+from mams_patches.training.loop import train_with_adamw
+from mams_patches.training.run_trainer import RunTrainer
+
+log = logging.getLogger(__name__)
+_MOST_TOKENS = 512
+
+
+class SmolVlmBackbone(Backbone[SmolVlmSettings]):
+    settings_type = SmolVlmSettings
+    asset_settings = ("model", "lora_rank", "lora_alpha", "tune_encoder")
+    glances = True
+
+    def recipe(self, size: str, method: str, dataset: str | None) -> dict[str, object]:
+        return recipe(size, method)
+
+    def check(self, settings: SmolVlmSettings, config: MamsConfig | None) -> None:
+        if settings.small_image_size is not None and not (config and config.glances):
+            raise UserError("small_image_size needs frames that are not encoded yet; use mams-glance or mams-learned")
+
+    def write_assets(
+        self, settings: SmolVlmSettings, clips: Sequence[Clip], weights: str | None, folder: Path
+    ) -> SmolVlmSettings:
+        if weights is not None and Path(weights).is_file():
+            raise UserError(f"{weights} is one file; give a SmolVLM model's folder, its hub name, or a run")
+        found = {"model": weights or settings.model, "glance": settings.glance}
+        found = {key: str(Path(name).resolve()) if Path(name).is_dir() else name for key, name in found.items()}
+        model = record_base_model(found["model"], folder)
+        _check_small_size(settings.small_image_size, model)
+        prompter = Prompter(model)
+        lengths = [len(prompter.answer(caption)) for clip in clips for caption in clip.captions]
+        room = settings.max_tokens or min(max(lengths), _MOST_TOKENS)
+        if cut := sum(length > room for length in lengths):
+            log.warning("warning: %d of %d captions are cut at %d tokens; raise max_tokens", cut, len(lengths), room)
+        return settings.model_copy(update={**found, "max_tokens": room})
+
+    def train(self, run: Run, clips: Sequence[Clip], checkout: Path | None, trainer: RunTrainer) -> None:
+        settings, captioner = self.settings(run), self._build(run)
+        model = captioner.model
+        if run.weights is not None and Path(run.weights).is_file():  # another run's adapters
+            state = read_weights(Path(run.weights))
+            account_for(model, state, run.weights, may_lack=["mams.*"], may_add=["mams.*"])
+            model.load_state_dict({key: state[key] for key in state if not key.startswith(MAMS_PREFIX)}, strict=False)
+            restore_mams(captioner.mams, state, run.weights, from_baseline=True)
+        routers = set(captioner.mams.routers.parameters() if captioner.mams else ())
+        trained = [each for each in model.parameters() if each.requires_grad]
+        groups = [
+            {"params": [each for each in trained if each not in routers], "weight_decay": settings.weight_decay},
+            {"params": [each for each in trained if each in routers], "lr": settings.router_learning_rate},
+        ]
+        train_with_adamw(captioner, clips, trainer, [group for group in groups if group["params"]], settings.warmup)
+
+    @contextmanager
+    def open(self, run: Run, checkout: Path | None) -> Iterator[TunedCaptioner]:
+        yield self._build(run)
+
+    def unreadable(self, settings: SmolVlmSettings, clips: Sequence[Clip], skip_bad: bool) -> list[Clip]:
+        """What `cache_frames` keeps here is tokens, and only of the frames that a module asks for."""
+        return super().unreadable(settings.model_copy(update={"cache_frames": False}), clips, skip_bad)
+
+    def times(self, settings: SmolVlmSettings, clip: Clip) -> np.ndarray:
+        video = Video(video_of(clip))
+        return np.unique(video.shown_at(video.middles(settings.frames, clip.start, clip.end)))
+
+    def pictures(self, settings: SmolVlmSettings, clip: Clip) -> np.ndarray:
+        return Footage(clip, settings.frames).thumbnails
+
+    def _build(self, run: Run) -> TunedCaptioner:
+        settings = self.settings(run)
+        torch.manual_seed(run.seed)
+        captioner = TunedCaptioner(settings, run.assets)
+        captioner.model.to(ranks.device())
+        if run.mams is not None and run.mams.learn_from == "glance":
+            captioner.adapter.glance_width = captioner.glance_width
+        attach_mams(captioner.model, captioner.adapter, run.mams, run.seed)
+        return captioner
+
+
+def _check_small_size(side: int | None, model: Path) -> None:
+    config = read_model_json(model / "config.json")
+    step, full = config["vision_config"]["patch_size"] * config["scale_factor"], config["vision_config"]["image_size"]
+    if side is not None and (side % step or side > full):
+        raise UserError(f"small_image_size must be a multiple of {step} up to {full}, not {side}")
+
+
+BACKBONE = SmolVlmBackbone()

@@ -1,0 +1,1 @@
+"""Fine-tuning SmolVLM with LoRA, and captioning with the result."""

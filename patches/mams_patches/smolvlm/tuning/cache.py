@@ -1,0 +1,72 @@
+"""What the frozen encoder and the glance make of a clip, kept on disk for every epoch, method and seed."""
+
+import functools
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load, save
+from torch import Tensor
+
+from mams_patches.data.frame_cache import content_key
+from mams_patches.data.manifest import Clip
+from mams_patches.files import atomic_path
+from mams_patches.smolvlm.videos import Encoder, Footage
+
+log = logging.getLogger(__name__)
+_VERSION = 1  # raise it when the same file would give other pixels, or the same pixels other tokens
+
+
+@dataclass
+class TokenCache:
+    """A file for each frame, named by all that decides its tokens. Runs share the folder, and it is safe to delete."""
+
+    folder: Path
+    encoder: str
+    """Its weights and precision."""
+    glance: str
+    is_writable: bool = True
+
+    def entry(self, clip: Clip, *what: object) -> Path:
+        key = content_key(clip, _VERSION, *what)
+        return self.folder / key[:2] / f"{key}.safetensors"
+
+    def remembered(self, entry: Path, compute: Callable[[], Tensor]) -> Tensor:
+        try:
+            return load(entry.read_bytes())["value"]
+        except (OSError, KeyError, SafetensorError):  # absent or damaged
+            value = compute().cpu().contiguous()
+        if self.is_writable:
+            try:
+                with atomic_path(entry) as partial:
+                    partial.write_bytes(save({"value": value}))
+            except OSError as error:
+                self.is_writable = False
+                log.warning("warning: cannot write to %s (%s), so frames are encoded anew", self.folder, error.strerror)
+        return value
+
+
+class CachedFootage(Footage):
+    """Its file is not decoded while the cache holds all that is asked for."""
+
+    def __init__(self, clip: Clip, frames: int, cache: TokenCache) -> None:
+        super().__init__(clip, frames)
+        self.cache = cache
+
+    @functools.cached_property
+    def seconds(self) -> Tensor:
+        return self._remembered(functools.partial(Footage.seconds.func, self), "seconds")
+
+    def embeddings(self, look: Callable[[Tensor], Tensor]) -> Tensor:
+        return self._remembered(functools.partial(super().embeddings, look), self.cache.glance)
+
+    def tokens(self, encoder: Encoder, slots: Sequence[int], side: int | None) -> Tensor:
+        encode = super().tokens
+        each = ((functools.partial(encode, encoder, [slot], side), self.cache.encoder, slot, side) for slot in slots)
+        return torch.cat([self._remembered(*arguments) for arguments in each])
+
+    def _remembered(self, compute: Callable[[], Tensor], *what: object) -> Tensor:
+        return self.cache.remembered(self.cache.entry(self.clip, self.frames, *what), compute)

@@ -1,0 +1,159 @@
+"""SmolVLM with LoRA adapters, and the batches that it reads."""
+
+import functools
+import random
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
+from transformers import SmolVLMForConditionalGeneration
+
+from mams_core import Batch, Glance
+from mams_patches.data.manifest import Clip
+from mams_patches.files import cache_dir
+from mams_patches.models.captioner import TrainedCaptioner
+from mams_patches.models.glance import SIDE, load_glance
+from mams_patches.models.hub import load_pretrained
+from mams_patches.models.options import Wording
+from mams_patches.models.precision import choose_precision, float_type
+from mams_patches.smolvlm.adapter import MAX_TOKENS, SmolVlmAdapter
+from mams_patches.smolvlm.encoder import FrameEncoder, processor_settings
+from mams_patches.smolvlm.generator import add_adapter
+from mams_patches.smolvlm.packing import packed
+from mams_patches.smolvlm.prompt import Prompter
+from mams_patches.smolvlm.tuning.base_model import find_base_model, located
+from mams_patches.smolvlm.tuning.cache import CachedFootage, TokenCache
+from mams_patches.smolvlm.tuning.settings import SmolVlmSettings
+from mams_patches.smolvlm.videos import Footage, encoded, glanced
+
+Sample = tuple[Clip, list[list[int]]]
+Loaded = tuple[Sequence[Clip | Footage], dict[str, Tensor]]
+
+
+class _Samples(Dataset[Sample]):
+    """Each is a clip with a draw of its captions."""
+
+    def __init__(self, clips: Sequence[Clip], prompter: Prompter, settings: SmolVlmSettings) -> None:
+        self.clips, self.prompter, self.settings = clips, prompter, settings
+
+    def __len__(self) -> int:
+        return len(self.clips)
+
+    def __getitem__(self, index: int) -> Sample:
+        clip = self.clips[index]
+        captions = random.sample(clip.captions, min(len(clip.captions), self.settings.captions_per_sample))
+        return clip, [self.prompter.answer(caption)[: self.settings.max_tokens] for caption in captions]
+
+
+class TunedCaptioner(TrainedCaptioner):
+    """`model` holds what is trained. A frozen encoder stays outside it, where no engine changes its precision."""
+
+    adapter: SmolVlmAdapter
+
+    def __init__(self, settings: SmolVlmSettings, assets: Path) -> None:
+        self.settings, self.assets, self.least_batch = settings, assets, settings.eval_batch_size
+        folder, self.checksum = find_base_model(settings.model, assets)
+        self.processor = processor_settings(folder)
+        self.published: Any = load_pretrained(SmolVLMForConditionalGeneration, folder, dtype=torch.float32)
+        self.adapter = SmolVlmAdapter(self.published, Prompter(folder), settings.frames)
+        self.model = nn.ModuleDict({"generator": self.adapter.large})
+        if settings.tune_encoder:
+            self.model["encoder"] = self.published.model.vision_model
+        for part in self.model.values():
+            add_adapter(part, settings.lora_rank, settings.lora_alpha)
+        self.word(Wording())
+
+    def load(self, clips: Sequence[Clip], *, with_captions: bool = False) -> Iterable[Loaded]:
+        if with_captions:
+            samples = _Samples(clips, self.adapter.prompter, self.settings)
+            return DataLoader(samples, self.settings.micro_batch, collate_fn=_collate)
+        return (([self._footage(clip)], {}) for clip in clips)
+
+    def encode(self, loaded: Loaded) -> Batch | Glance:
+        videos = [self._footage(each) if isinstance(each, Clip) else each for each in loaded[0]]
+        extras = {name: value.to(self._device) for name, value in loaded[1].items()}
+        if self.mams is not None and self.mams.config.glances:
+            return glanced(videos, self._look, self._encode, self._device, self.settings.small_image_size, **extras)
+        slots = torch.arange(self.settings.frames, device=self._device).expand(len(videos), -1)
+        return encoded(videos, self._encode, slots, None, **extras)
+
+    def loss(self, loaded: Loaded) -> Tensor:
+        batch = self.encode(loaded)
+        if self.mams is not None:
+            total: Tensor = self.mams(batch).total
+            return total
+        assert isinstance(batch, Batch)
+        result = self.adapter.loss(self.adapter.large, batch)
+        return result.sums.sum() / result.counts.sum()
+
+    def limit_search(self, beams: int | None, tokens: int) -> None:
+        """`full` writes on to the end that the model has learnt, which may come after several sentences."""
+        longest = min(tokens, self.settings.max_tokens or MAX_TOKENS["full"])
+        self.adapter.wording = Wording("full", self.settings.prompt, longest, beams or self.settings.beams)
+
+    def text(self, caption: list[int]) -> str:
+        return self.adapter.text(caption)
+
+    def fix_length(self, steps: int) -> None:
+        self.adapter.ends, self.adapter.wording = (
+            [-1],
+            Wording("full", self.settings.prompt, steps, self.settings.beams),
+        )
+
+    @property
+    def glance_width(self) -> int:
+        return self._look(torch.zeros(1, SIDE, SIDE, 3, dtype=torch.uint8)).shape[-1]
+
+    @property
+    def _device(self) -> torch.device:
+        return next(self.model.parameters()).device
+
+    @functools.cached_property
+    def _precision(self) -> str:
+        return "fp32" if self.settings.tune_encoder else choose_precision(self.settings.encoder_precision, self._device)
+
+    @functools.cached_property
+    def _encoder(self) -> FrameEncoder:
+        """Built when a frame is first missing from the cache, and so after the model has found its device."""
+        dtype = None if self.settings.tune_encoder else float_type(self._precision, self._device)
+        for part in (self.published.model.vision_model, self.published.model.connector):
+            part.to(self._device, dtype)
+        return FrameEncoder(self.published, self.processor, int8=self._precision == "int8")
+
+    @functools.cached_property
+    def _glance(self) -> Any:
+        with torch.random.fork_rng(devices=[]):
+            return load_glance(located(self.settings.glance, self.assets), self._device)
+
+    @functools.cached_property
+    def _cache(self) -> TokenCache:
+        encoder = f"{self.checksum} {self._precision} {float_type(self._precision, self._device)}"
+        return TokenCache(cache_dir() / "tokens", encoder, self.settings.glance)
+
+    def _footage(self, clip: Clip) -> Footage:
+        """Only a manifest's clips are cached. A video that is given by its path is captioned once."""
+        if self.settings.cache_frames and clip.split is not None and not self.settings.tune_encoder:
+            return CachedFootage(clip, self.settings.frames, self._cache)
+        video = Footage(clip, self.settings.frames)
+        _ = video.sample  # Here, because `load` runs beside the model.
+        return video
+
+    def _look(self, thumbnails: Tensor) -> Tensor:
+        with torch.no_grad(), torch.autocast(self._device.type, enabled=False):
+            embeddings: Tensor = self._glance(thumbnails)
+            return embeddings
+
+    def _encode(self, frames: list[np.ndarray], side: int | None) -> Tensor:
+        if self.settings.tune_encoder:
+            return self._encoder(frames, side)
+        with torch.no_grad(), torch.autocast(self._device.type, enabled=False):
+            return self._encoder(frames, side).float()
+
+
+def _collate(samples: Sequence[Sample]) -> Loaded:
+    clips, captions = zip(*samples, strict=True)
+    return clips, packed(captions)

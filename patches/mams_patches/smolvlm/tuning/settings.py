@@ -1,0 +1,60 @@
+"""The settings and recipes for fine-tuning SmolVLM. The paper does not use it, so all are ours."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar, Literal
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+
+from mams_patches.data.manifest import Clip
+from mams_patches.models.glance import DINO
+from mams_patches.models.options import Precision
+from mams_patches.runs.settings import TrainSettings
+from mams_patches.smolvlm.adapter import BEAMS, FRAMES
+from mams_patches.smolvlm.pretrained import DINO_COVERAGE, SMALL_FRAMES, SmolVlm
+from mams_patches.smolvlm.prompt import COUNTS, QUESTIONS
+
+
+class SmolVlmSettings(TrainSettings):
+    frames: int = Field(default=FRAMES, ge=1, le=len(COUNTS))
+    from_scratch: Literal[False] = False
+    model: str = SmolVlm.default_name
+    glance: str = DINO
+    prompt: str = Field(default=QUESTIONS["brief"], pattern=r"\S")
+    max_tokens: PositiveInt | None = None
+    beams: PositiveInt = BEAMS["brief"]
+    captions_per_sample: PositiveInt = 20
+    lora_rank: PositiveInt = 8
+    lora_alpha: PositiveFloat = 16
+    tune_encoder: bool = False
+    encoder_precision: Precision = "auto"
+    small_image_size: PositiveInt | None = None
+    router_learning_rate: PositiveFloat = 3e-3
+    warmup: float = Field(default=0.05, ge=0, lt=1)
+    weight_decay: NonNegativeFloat = 0.0
+
+    sample_unit: ClassVar[str] = "clips"
+
+    def samples(self, clips: Sequence[Clip]) -> int:
+        """A sample is one clip, with several of its captions."""
+        return len(clips)
+
+
+_ON_A_CPU = {"batch_size": 1, "micro_batch": 1, "epochs": 1, "learning_rate": 3e-4}
+_ON_A_GPU = {"batch_size": 8, "micro_batch": 4, "epochs": 3, "learning_rate": 5e-4}
+_WITHOUT_DIVERSITY = {"within_weight": 0.0, "cross_weight": 0.0}
+_METHODS: dict[str, dict[str, Any]] = {
+    "mams": {"similarity": "cosine"},
+    "mams-adaptive": {"similarity": "cosine"},
+    "mams-learned": {"learn_from": "glance", "share_weights": True, **_WITHOUT_DIVERSITY},
+    "mams-glance": {
+        "small_frames": SMALL_FRAMES,
+        "glance_selection": "spans",
+        "coverage": DINO_COVERAGE,
+        **_WITHOUT_DIVERSITY,
+    },
+}
+
+
+def recipe(size: str, method: str) -> dict[str, Any]:
+    common = {"eval_batch_size": 16, "workers": 0, "cache_frames": True}
+    return common | (_ON_A_CPU if size == "tiny" else _ON_A_GPU) | _METHODS.get(method, {})

@@ -1,0 +1,82 @@
+"""Videos on their way to MAMS. Each is decoded, glanced at and encoded only as far as is asked for."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from mams_core import Batch, Glance
+from mams_patches.data.frame_cache import video_of
+from mams_patches.data.manifest import Clip
+from mams_patches.data.video import Sample, sample_frames
+from mams_patches.models import glance
+
+Encoder = Callable[[list[np.ndarray], int | None], Tensor]
+"""From frames, and the side in pixels at which to read them, to their tokens."""
+
+
+class Footage:
+    """A clip's sampled frames. A very short or still one has fewer than `frames`."""
+
+    def __init__(self, clip: Clip, frames: int) -> None:
+        self.clip, self.frames = clip, frames
+
+    @functools.cached_property
+    def sample(self) -> Sample:
+        return sample_frames(video_of(self.clip), self.frames, start=self.clip.start, end=self.clip.end)
+
+    @functools.cached_property
+    def thumbnails(self) -> np.ndarray:
+        return self.sample.pixels(range(len(self.sample.times)), glance.SIDE)
+
+    @functools.cached_property
+    def seconds(self) -> Tensor:
+        """Each frame's time, then the duration. The model is told of a segment as of a whole video, in whole seconds."""
+        start, end = self.sample.segment
+        return torch.from_numpy(np.maximum(np.append(self.sample.times, end) - start, 0).round(3)).long()
+
+    def embeddings(self, look: Callable[[Tensor], Tensor]) -> Tensor:
+        return look(torch.from_numpy(self.thumbnails))
+
+    def tokens(self, encoder: Encoder, slots: Sequence[int], side: int | None) -> Tensor:
+        return encoder(list(self.sample.pixels(slots)), side)
+
+
+def glanced(
+    videos: Sequence[Footage],
+    look: Callable[[Tensor], Tensor],
+    encoder: Encoder,
+    device: torch.device,
+    small_side: int | None = None,
+    **extras: Tensor,
+) -> Glance:
+    def encode(rows: Tensor, slots: Tensor) -> Batch:
+        side = small_side if slots.shape[1] < videos[0].frames else None
+        chosen = [videos[row] for row in rows.tolist()]
+        return encoded(chosen, encoder, slots, side, **{name: value[rows] for name, value in extras.items()})
+
+    embeddings = torch.stack([_padded(video.embeddings(look).to(device), video.frames) for video in videos])
+    return Glance(embeddings, _valid(videos, torch.arange(videos[0].frames, device=device)), encode)
+
+
+def encoded(videos: Sequence[Footage], encoder: Encoder, slots: Tensor, side: int | None, **extras: Tensor) -> Batch:
+    """The frames `slots` [B, T'] of each video."""
+    tokens = []
+    for video, wanted in zip(videos, slots.tolist(), strict=True):
+        present = [slot for slot in wanted if slot < len(video.seconds) - 1]
+        tokens.append(_padded(video.tokens(encoder, present, side).to(slots.device), len(wanted)))
+    times = torch.stack([_padded(video.seconds[:-1], video.frames) for video in videos]).to(slots.device)
+    duration = torch.stack([video.seconds[-1] for video in videos]).to(slots.device)
+    batch = Batch.of(torch.stack(tokens), _valid(videos, slots), times=times.gather(1, slots), duration=duration)
+    return replace(batch, extras={**batch.extras, **extras})
+
+
+def _valid(videos: Sequence[Footage], slots: Tensor) -> Tensor:
+    return slots < slots.new_tensor([[len(video.seconds) - 1] for video in videos])
+
+
+def _padded(rows: Tensor, count: int) -> Tensor:
+    return nn.functional.pad(rows, (0, 0) * (rows.ndim - 1) + (0, count - len(rows)))

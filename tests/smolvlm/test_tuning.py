@@ -1,0 +1,222 @@
+"""Fine-tuning the small random SmolVLM."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import pytest
+import torch
+
+import mams
+from mams_core import Batch
+from mams_patches import ranks
+from mams_patches.data.manifest import Clip, write_manifest
+from mams_patches.errors import UserError
+from mams_patches.hooks import Hooks
+from mams_patches.runs.checkpoints import chosen_checkpoint
+from mams_patches.smolvlm import videos as reading
+from mams_patches.smolvlm.encoder import FrameEncoder
+from mams_patches.smolvlm.packing import packed
+from mams_patches.sources import RunSource
+from mams_patches.training.run_trainer import RunTrainer
+from mams_tools.runs.launch import run_on_ranks
+from support import runs
+from support.backbones import Micro
+from support.engine_cases import run_case, run_cases
+
+MICRO = Micro("smolvlm", "videos", {"glance": "thumbnail", "encoder_precision": "fp32", "prompt": "?"}, {})
+CAPTIONS = {"still": "Hi. <image>", "two": "a man's T-shirt", "four": "sóng 3.5", "busy": "ok"}
+
+
+@pytest.fixture(scope="module")
+def data(videos, tmp_path_factory):
+    path = tmp_path_factory.mktemp("tuning") / "manifest.jsonl"
+    clips = [Clip(name, "train", (CAPTIONS[name],) * 2, video=video) for name, video in videos.items()]
+    write_manifest(path, [*clips, *(replace(clip, id=f"{clip.id} again", split="test") for clip in clips)])
+    return path
+
+
+@pytest.fixture
+def train(folder, data, tmp_path):
+    def train(method="mams-glance", name="run", weights=folder, **settings):
+        return runs.train(MICRO, data, tmp_path / name, method, str(weights), **settings)
+
+    return train
+
+
+@pytest.fixture
+def encodings(tmp_path, monkeypatch):
+    """The tokens of each frame that is encoded from here on, starting with an empty cache."""
+    monkeypatch.setenv("MAMS_CACHE_DIR", str(tmp_path / "cache"))
+    made = []
+
+    def counted(encode, *arguments):
+        made.extend(tokens := encode(*arguments))
+        return tokens
+
+    with Hooks() as hooks:
+        hooks.wrap(FrameEncoder, "__call__", counted)
+        yield made
+
+
+@pytest.fixture(scope="module")
+def learnt(folder, data, tmp_path_factory):
+    out = tmp_path_factory.mktemp("learnt") / "run"
+    settings = {"batch_size": 4, "micro_batch": 4, "learning_rate": 0.02, "lora_rank": 16, "captions_per_sample": 1}
+    return runs.train(MICRO, data, out, "mams-glance", str(folder), steps=80, save_every=1000, **settings)
+
+
+@pytest.fixture
+def captioner(learnt):
+    with RunSource(learnt).open() as opened, torch.no_grad():
+        yield opened
+
+
+def test_captions_come_back_as_they_were_written(learnt, videos):
+    found = mams.load(learnt.folder).caption(list(videos.values()))
+    assert [each.text for each in found] == list(CAPTIONS.values())
+    assert [each.module for each in found] == ["small-1", "small-2", "small-4", "large"]
+    assert found[3].times == [0, 2, 4, 6, 8, 10, 12, 14]
+
+
+@pytest.mark.parametrize("method", ["baseline", "mams", "mams-adaptive", "mams-learned"])
+def test_a_run_stores_an_adapter_for_each_module_and_nothing_frozen(train, method):
+    run = train(method)
+    stored = {name: each for name, each in runs.weights_of(run).items() if not name.endswith("_extra_state")}
+    assert all(".lora_" in name or name.startswith("mams.routers.") for name in stored)
+    assert any(name.startswith("mams.small.0.") for name in stored) == (method in ("mams", "mams-adaptive"))
+    assert all(each.any() for each in stored.values())  # Half of them start at zero.
+    assert runs.evaluate(run, metrics=["rouge_l"], tokenizer="python")["videos"] == 4
+    with RunSource(run).open() as opened:
+        *small, large = (each.language.layers[0].mlp.up_proj.weight for each in opened.generators())
+        assert all(each is large for each in small)
+
+
+def test_packed_captions_get_the_loss_that_transformers_gives_each_alone(captioner):
+    adapter, prompter = captioner.adapter, captioner.adapter.prompter
+    captions = [[prompter.answer(text) for text in texts] for texts in (("a dog", "two cats", ""), ("x",))]
+    tokens, valid = torch.randn(2, 3, 4, 32), torch.tensor([[1, 0, 0], [1, 1, 1]])
+    times = {"times": torch.tensor([[3, 0, 0], [1, 70, 90]]), "duration": torch.tensor([5, 99])}
+    ours = adapter.loss(adapter.large, Batch.of(tokens, valid, **times, **packed(captions)))
+    for row, count in enumerate(valid.sum(1).tolist()):
+        prompt, expected = prompter.ids(times["times"][row, :count].tolist(), [5, 99][row], "?", 4), 0
+        for caption in captions[row]:
+            ids = torch.tensor([prompt + caption])
+            inputs = captioner.published.get_input_embeddings()(ids)
+            inputs[ids == adapter.config.image_token_id] = tokens[row, :count].flatten(0, 1)
+            labels = torch.tensor([[-100] * len(prompt) + caption])
+            expected += captioner.published(inputs_embeds=inputs, labels=labels).loss * len(caption)
+        assert ours.sums[row].item() == pytest.approx(expected.item(), rel=1e-4)
+    assert ours.counts.tolist() == [sum(map(len, each)) for each in captions]
+
+
+def test_a_frame_s_attention_does_not_depend_on_its_place(captioner):
+    tokens, order = torch.randn(1, 8, 4, 32), torch.tensor([7, 2, 0, 5, 1, 6, 4, 3])
+    straight, shuffled = (captioner.adapter.probe(Batch.of(each)).attention for each in (tokens, tokens[:, order]))
+    torch.testing.assert_close(straight[:, order], shuffled)
+    assert straight.sum().item() == pytest.approx(1)
+    assert straight.sum(-1).std() > 0.01
+
+
+def test_a_frame_is_encoded_once_for_all_epochs_methods_and_seeds(train, encodings, videos):
+    run = train(epochs=2)
+    assert len(encodings) == 1 + 2 + 4 + 8
+    train("baseline", "all")
+    assert len(encodings) == 4 * 8
+    with Hooks() as hooks:
+        hooks.replace(reading, "sample_frames", None)
+        train("mams-learned", "learned")
+        result = runs.evaluate(run, metrics=["rouge_l"], tokenizer="python")
+    assert len(encodings) == 4 * 8
+    with open(result["predictions"]) as rows:  # noqa: PTH123
+        cached = [json.loads(row)["caption"] for row in rows]
+    assert [each.text for each in mams.load(run.folder).caption(list(videos.values()))] == cached
+
+
+def test_a_damaged_or_unwritable_cache_changes_nothing(train, encodings, tmp_path, caplog):
+    expected = runs.weights_of(train())
+    for entry in (tmp_path / "cache").rglob("*.safetensors"):
+        entry.write_bytes(entry.read_bytes()[:-3])
+    runs.assert_same_weights(runs.weights_of(train(name="damaged")), expected)
+    shutil.rmtree(tmp_path / "cache")
+    (tmp_path / "cache").touch()
+    runs.assert_same_weights(runs.weights_of(train(name="unwritable")), expected)
+    assert caplog.text.count("cannot write to") == 1
+
+
+def test_the_learned_router_encodes_only_what_it_reads_and_a_small_module_may_read_it_smaller(train, encodings, videos):
+    model = mams.load(train("mams-learned", small_frames=2, small_image_size=16).folder)
+    for module, tokens in (("small", [1, 1]), ("large", [4] * 8)):
+        encodings.clear()
+        model.caption(videos["busy"], module=module)
+        assert [len(each) for each in encodings] == tokens
+
+
+def test_the_encoder_can_be_tuned_too(train):
+    stored = runs.weights_of(train(tune_encoder=True))
+    assert [each.any() for name, each in stored.items() if name.startswith("encoder.") and "lora_B" in name] == [
+        True
+    ] * 12
+
+
+def test_a_stopped_run_resumes_to_the_same_weights_and_another_can_start_from_it(train):
+    def crash(original, trainer, stop_signal):
+        original(trainer, stop_signal)
+        if trainer.update == 3:
+            raise KeyboardInterrupt
+
+    settings = {"method": "mams-learned", "epochs": 2, "save_every": 3, "captions_per_sample": 1}
+    whole = train(name="whole", **settings)
+    with Hooks() as hooks, pytest.raises(KeyboardInterrupt):
+        hooks.wrap(RunTrainer, "_after_update", crash)
+        train(**settings)
+    runs.assert_same_weights(runs.weights_of(train(resume=True, **settings)), runs.weights_of(whole))
+    further = runs.weights_of(train("baseline", "base"))
+    added = runs.weights_of(train("mams", "added", whole.folder.with_name("base"), steps=1, learning_rate=1e-12))
+    for name, weight in further.items():
+        torch.testing.assert_close(added[name], weight)
+        torch.testing.assert_close(added[name.replace("generator.", "mams.small.0.")], weight)
+
+
+def test_a_run_names_a_base_model_that_has_changed_or_gone(train, folder, tmp_path):
+    base = shutil.copytree(folder, tmp_path / "base")
+    run = train(weights=base, steps=1)
+    with (base / "model.safetensors").open("r+b") as file:
+        file.seek(-4, 2)
+        file.write(b"\1\2\3\4")
+    with pytest.raises(UserError, match="no longer has the weights"):
+        mams.load(run.folder)
+    shutil.rmtree(base)
+    with pytest.raises(UserError, match="needs the model that was in"):
+        mams.load(run.folder)
+    assert chosen_checkpoint(run).weights.stat().st_size < (folder / "model.safetensors").stat().st_size / 3
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"method": "mams", "small_image_size": 16}, "use mams-glance or mams-learned"),
+        ({"small_image_size": 20}, "multiple of 16 up to 32"),
+        ({"frames": 17}, "frames=17 is refused"),
+        ({"from_scratch": True}, "from_scratch=True is refused"),
+        ({"batch_size": 8}, "only 4 clips"),
+    ],
+)
+def test_settings_that_cannot_work_are_refused(train, settings, cause, tmp_path):
+    with pytest.raises(UserError, match=cause):
+        train(**settings)
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.slow
+def test_two_ranks_that_route_differently_match_one_process_under_each_engine(folder, data, tmp_path):
+    settings = {"steps": 3, "batch_size": 4, "micro_batch": 2}
+    run, clips, *_ = runs.untrained(MICRO, data, tmp_path / "run", "mams", str(folder), **settings)
+    ranks.start_process_group()
+    expected = run_case(run, clips, None, {})["update"]
+    engines = {"torch": {}, "fairscale": {"engine": "fairscale"}, "zero-2": {"engine": "deepspeed", "zero_stage": 2}}
+    cases = {name: {"settings": {"nproc": 2, **engine}} for name, engine in engines.items()}
+    run_on_ranks(2, run_cases, run, clips, None, cases, tmp_path)
+    for name in engines:
+        found = torch.load(tmp_path / name, weights_only=False)["update"]
+        assert (found - expected).norm() <= 1e-4 * expected.norm(), name
