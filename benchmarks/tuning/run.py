@@ -12,9 +12,10 @@ from pathlib import Path
 
 from mams_patches.data.manifest import Clip, read_manifest
 from mams_patches.files import write_text
-from mams_patches.models.options import Routing
+from mams_patches.models.options import Loading, Routing
+from mams_patches.models.source import Source
 from mams_patches.runs.folder import open_run
-from mams_patches.sources import RunSource
+from mams_patches.sources import RunSource, find_source
 from mams_tools.output import configure_logging
 from mams_tools.runs.evaluation import predict_clips
 from mams_tools.runs.planning import Request
@@ -37,7 +38,11 @@ Captions = dict[str, list]
 """For each clip: its module, how many frames that read, and its caption."""
 
 
-def captioned(source: RunSource, clips: list[Clip], module: str | None = None) -> Captions:
+def clips_of(manifest: Path, split: str) -> list[Clip]:
+    return [clip for clip in read_manifest(manifest) if clip.split == split]
+
+
+def captioned(source: Source, clips: list[Clip], module: str | None = None) -> Captions:
     (rows,) = predict_clips(source, clips, [Routing(module)])
     return {row["id"]: [row["module"], len(row["frames"]), row["caption"]] for row in rows}
 
@@ -53,13 +58,18 @@ def routed_at_random(source: RunSource, clips: list[Clip], routed: Captions, see
     return result
 
 
+def run_untrained(manifest: Path, split: str) -> None:
+    if not (result := RESULTS / f"{split}-untrained.json").exists():
+        write_text(result, json.dumps(captioned(find_source(None, Loading()), clips_of(manifest, split))) + "\n")
+
+
 def run_row(manifest: Path, work: Path, name: str, seed: int, split: str) -> None:
     own, control = (RESULTS / f"{split}-{name}{suffix}-seed{seed}.json" for suffix in ("", "-random"))
     if (control if name in ROUTED else own).exists():
         return
     (method, settings), out = ROWS[name], work / f"{name}-seed{seed}"
     train(Request(out, manifest, "smolvlm", method, "tiny", seed, resume=True, settings=settings | {"save_every": 20}))
-    source, clips = RunSource(open_run(out)), [clip for clip in read_manifest(manifest) if clip.split == split]
+    source, clips = RunSource(open_run(out)), clips_of(manifest, split)
     if not own.exists():
         write_text(own, json.dumps(captioned(source, clips)) + "\n")
     if name in ROUTED:
@@ -75,6 +85,7 @@ if __name__ == "__main__":
     parser.add_argument("--rows", choices=ROWS, nargs="+", default=list(ROWS))
     given = parser.parse_args()
     configure_logging()
+    run_untrained(given.manifest, given.split)
     for each_seed in given.seeds:
         for row in given.rows:
             run_row(given.manifest, given.work, row, each_seed, given.split)

@@ -9,7 +9,7 @@ IGNORED = -100
 
 
 def packed(videos: Sequence[Sequence[Sequence[int]]]) -> dict[str, Tensor]:
-    """From each video's captions as token ids: their `labels` [B, L] in a row, and each one's `place` in its caption."""
+    """Each video's captions, as token ids, in one row: the `labels` [B, L], and each one's `place` in its caption."""
     labels = [torch.tensor([word for caption in captions for word in caption]) for captions in videos]
     places = [torch.tensor([place for caption in captions for place in range(len(caption))]) for captions in videos]
     pad = torch.nn.utils.rnn.pad_sequence

@@ -34,7 +34,7 @@ class Footage:
 
     @functools.cached_property
     def seconds(self) -> Tensor:
-        """Each frame's time, then the duration. The model is told of a segment as of a whole video, in whole seconds."""
+        """Each frame's time, then the duration, in whole seconds. A segment counts as a whole video."""
         start, end = self.sample.segment
         return torch.from_numpy(np.maximum(np.append(self.sample.times, end) - start, 0).round(3)).long()
 
