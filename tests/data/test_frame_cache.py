@@ -1,8 +1,10 @@
+import hashlib
 import os
 from dataclasses import replace
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from mams_patches.data.frame_cache import FrameCache, check_videos
 from mams_patches.data.manifest import Clip
@@ -91,3 +93,24 @@ def test_cache_that_cannot_be_written_is_not_a_bad_video(cache, clips):
     cache.folder.write_text("a file")
     with pytest.raises(UserError, match="cannot write to the frame cache"):
         cache.fill(clips, 1, skip_bad=True)
+
+
+def test_frame_that_changes_in_its_folder_is_not_served_stale(cache, tmp_path):
+    (folder := tmp_path / "walk").mkdir()
+    clip = Clip("walk", "train", ("a",), folder)
+    for name, level, expected in [
+        ("1.bmp", 10, [10] * 4),
+        ("2.bmp", 20, [10, 10, 20, 20]),
+        ("1.bmp", 5, [5, 5, 20, 20]),
+    ]:
+        Image.fromarray(flat([level])[0]).save(folder / name)
+        assert check_videos([clip], 1, False) == [] and levels(cache.read(clip)) == expected
+
+
+def test_entry_of_the_first_reader_is_not_served(cache, clips):
+    status = clips[0].video.stat()
+    identity = (str(clips[0].video.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns, None, None)
+    key = hashlib.sha256(repr((identity, (1, 4, None))).encode()).hexdigest()[:32]
+    (cache.folder / key[:2]).mkdir(parents=True)
+    np.savez(cache.folder / key[:2] / key, pixels=flat([99] * 4), times=np.arange(4))
+    assert levels(cache.read(clips[0])) == [0, 10, 20, 30]

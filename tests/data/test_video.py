@@ -1,4 +1,4 @@
-"""Generated videos whose brightness is their frame number, so each test can say exactly which frames it got."""
+"""Sampling ordinary video files, and naming the bad ones."""
 
 import pickle
 import struct
@@ -11,43 +11,7 @@ import pytest
 
 from mams_patches.data.video import BadVideo, Video, find_videos, read_frames, write_video
 from mams_patches.errors import UserError
-
-STEP = 6  # grey levels a frame
-REORDERED = {"qp": "1", "x264-params": "bframes=3:b-adapt=0:keyint=8:scenecut=0"}
-IN_ORDER = {"qp": "1", "x264-params": "bframes=0:keyint=8:scenecut=0"}
-
-
-def numbered(count, height=32, width=48):
-    levels = (np.arange(count) % 40 * STEP + 10).astype(np.uint8)
-    return np.broadcast_to(levels[:, None, None, None], (count, height, width, 3)).copy()
-
-
-def numbers(frames):
-    return np.round((frames.pixels.mean(axis=(1, 2, 3)) - 10) / STEP).astype(int).tolist()
-
-
-def encode(path, pixels, codec="libx264", pix_fmt="yuv420p", options=IN_ORDER, stamps=None, muxer=None, setup=None):
-    """Ten frames a second, or at `stamps` in tenths of a second."""
-    with av.open(str(path), "w", options=muxer or {}) as output:
-        stream = output.add_stream(codec, rate=10, options=dict(options))
-        stream.height, stream.width = pixels.shape[1:3]
-        stream.pix_fmt, stream.codec_context.thread_count = pix_fmt, 1
-        if setup:
-            setup(stream)
-        for number, picture in enumerate(pixels):
-            frame = av.VideoFrame.from_ndarray(picture, format="rgb24")
-            frame.pts, frame.time_base = stamps[number] if stamps else number, Fraction(1, 10)
-            output.mux(stream.encode(frame))
-        output.mux(stream.encode(None))
-    return path
-
-
-def halves(height=32, width=48):
-    """Red on the left and blue on the right, with a green top-left corner."""
-    pixels = np.zeros((2, height, width, 3), np.uint8)
-    pixels[:, :, : width // 2, 0] = pixels[:, :, width // 2 :, 2] = 255
-    pixels[:, :8, :8] = (0, 255, 0)
-    return pixels
+from support.videos import IN_ORDER, REORDERED, encode, halves, numbered, numbers
 
 
 @pytest.mark.parametrize("suffix", [".mp4", ".mkv", ".avi", ".mov", ".webm"])

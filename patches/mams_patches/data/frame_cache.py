@@ -12,13 +12,14 @@ import numpy as np
 from tqdm import tqdm
 
 from mams_patches.data.manifest import Clip
-from mams_patches.data.video import BadVideo, Frames, read_frames
+from mams_patches.data.video import BadVideo, Frames, frame_files, read_frames
+from mams_patches.data.video.container import identity_of
 from mams_patches.errors import UserError
 from mams_patches.files import atomic_path
 
 log = logging.getLogger(__name__)
 
-_READER_VERSION = 1  # raise it when the reader would give other pixels for the same file
+_READER_VERSION = 2  # raise it when the reader would give other pixels for the same file
 _CHECKED_FRAMES, _CHECKED_SIZE = 4, 16
 
 
@@ -50,7 +51,7 @@ class FrameCache:
             return self._decode_and_store(clip, entry)
 
     def _entry(self, clip: Clip) -> Path:
-        key = content_key(clip, _READER_VERSION, self.count, self.size)
+        key = content_key(clip, self.count, self.size)
         return self.folder / key[:2] / f"{key}.npz"
 
     def _decode_and_store(self, clip: Clip, entry: Path) -> Frames:
@@ -105,12 +106,8 @@ def video_of(clip: Clip) -> Path:
 
 
 def content_key(clip: Clip, *settings: object) -> str:
-    """A name for something computed from the clip's video, which changes whenever the file does."""
+    """A name for something computed from the clip's video, which changes whenever the video or the reader does."""
     video = video_of(clip)
-    try:
-        status = video.stat()
-    except OSError as error:
-        raise BadVideo(video, f"cannot be opened ({error.strerror})", "Check the path.") from None
-    # ctime also catches a replacement that keeps the size and the modification time, as `cp -p` can.
-    identity = (str(video.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns, clip.start, clip.end)
+    files = [identity_of(file)[1:] for file in (video, *(frame_files(video) if video.is_dir() else ()))]
+    identity = (str(video.resolve()), files, clip.start, clip.end, _READER_VERSION)
     return hashlib.sha256(repr((identity, settings)).encode()).hexdigest()[:32]

@@ -1,8 +1,21 @@
-"""Reading and writing video, on PyAV."""
+"""Reading and writing video, on PyAV and Pillow."""
 
 from mams_patches.data.video.container import BadVideo
 from mams_patches.data.video.finding import find_videos
+from mams_patches.data.video.images import frame_files, is_frame_folder, is_video
 from mams_patches.data.video.reader import Frames, Sample, Video, read_frames, sample_frames
 from mams_patches.data.video.writer import write_video
 
-__all__ = ["BadVideo", "Frames", "Sample", "Video", "find_videos", "read_frames", "sample_frames", "write_video"]
+__all__ = [
+    "BadVideo",
+    "Frames",
+    "Sample",
+    "Video",
+    "find_videos",
+    "frame_files",
+    "is_frame_folder",
+    "is_video",
+    "read_frames",
+    "sample_frames",
+    "write_video",
+]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 
 import av
@@ -14,6 +15,10 @@ from mams_patches.errors import UserError
 # FFmpeg draws text files as video, and follows playlists to other files.
 _NOT_VIDEO_FORMATS = {"tty", "bin", "xbin", "idf", "adf", "concat", "hls", "dash"}
 _LOCAL = {"protocol_whitelist": "file"}
+_SURELY_MOVING = 10  # frames
+
+Opened = tuple[InputContainer, av.VideoStream]
+Identity = tuple[str, int, int, int]
 
 
 class BadVideo(UserError):
@@ -26,7 +31,7 @@ class BadVideo(UserError):
 
 
 @contextmanager
-def open_video(path: Path) -> Iterator[tuple[InputContainer, av.VideoStream]]:
+def open_video(path: Path) -> Iterator[Opened]:
     """FFmpeg's errors inside the block become BadVideo too."""
     try:
         if not path.is_file():
@@ -46,6 +51,16 @@ def open_video(path: Path) -> Iterator[tuple[InputContainer, av.VideoStream]]:
         raise BadVideo(path, f"is damaged or not a video ({error.strerror})") from None
 
 
+def identity_of(path: Path) -> Identity:
+    """Changes whenever the file does."""
+    try:
+        status = path.stat()
+    except OSError as error:
+        raise BadVideo(path, f"cannot be opened ({error.strerror})", "Check the path.") from None
+    # ctime also catches a replacement that keeps the size and the modification time, as `cp -p` can.
+    return str(path.absolute()), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
 def check_frame_size(path: Path, width: int, height: int) -> None:
     if width * height > MAX_FRAME_PIXELS:
         raise BadVideo(
@@ -59,12 +74,29 @@ def _picture_stream(container: InputContainer, path: Path) -> av.VideoStream:
     moving = [stream for stream in container.streams.video if not stream.disposition & Disposition.attached_pic]
     if not moving:
         raise BadVideo(path, "has only audio" if container.streams.audio else "has no video stream")
+    moving = [stream for stream in moving if not stream.disposition & Disposition.timed_thumbnails] or moving
     stream = moving[0]
+    if len(moving) > 1 and stream.frames < _SURELY_MOVING:
+        stream = moving[_first_that_moves(identity_of(path), tuple(each.index for each in moving))]
     if stream.codec_context is None:
         raise BadVideo(path, "uses a codec that FFmpeg cannot decode", "Convert it to H.264.")
     width, height = stream.codec_context.width, stream.codec_context.height
     check_frame_size(path, *((width, height) if width else _declared_size(container, stream)))
     return stream
+
+
+@lru_cache(maxsize=32)
+def _first_that_moves(file: Identity, streams: tuple[int, ...]) -> int:
+    """Which of `streams` is the video. A cover is often not flagged as one, so their frames are counted."""
+    counts = dict.fromkeys(streams, 0)
+    with av.open(file[0], options={**_LOCAL, "codec_whitelist": "none"}, metadata_errors="ignore") as container:
+        for packet in container.demux():
+            if packet.size and packet.stream_index in counts:
+                counts[packet.stream_index] += 1
+            if counts[streams[0]] >= _SURELY_MOVING:
+                break
+    capped = [min(count, _SURELY_MOVING) for count in counts.values()]
+    return capped.index(max(capped))
 
 
 def _declared_size(container: InputContainer, stream: av.VideoStream) -> tuple[int, int]:

@@ -1,20 +1,39 @@
 """Turning decoded frames into RGB arrays as a player would show them."""
 
 from pathlib import Path
+from typing import NamedTuple
 
 import av
 import numpy as np
-from av.video.reformatter import Interpolation, VideoReformatter
+from av.video.reformatter import VideoReformatter
 
+from mams_patches.data.video.colour import to_rgb
 from mams_patches.data.video.container import check_frame_size
+
+_SMALLEST_INTERLACED = 16  # bwdif needs a few rows and columns of each plane
+
+
+class Margins(NamedTuple):
+    """The stored pixels that are cut off at each edge."""
+
+    left: int
+    top: int
+    right: int
+    bottom: int
+
+
+NO_MARGINS = Margins(0, 0, 0, 0)
 
 
 class PictureMaker:
     """The first frame sets the orientation and, without `size`, the shape, since a stream may change size midway."""
 
-    def __init__(self, path: Path, pixel_aspect: float, size: int | None, squash: bool = False) -> None:
+    def __init__(
+        self, path: Path, pixel_aspect: float, margins: Margins, size: int | None, squash: bool = False
+    ) -> None:
         """A picture of `size` is the centre of the frame, or with `squash` all of it."""
         self._path, self._pixel_aspect, self._size, self._squash = path, pixel_aspect, size, squash
+        self._margins = margins
         self._reformatter = VideoReformatter()
         self._first: tuple[int, int, np.ndarray] | None = None
 
@@ -22,7 +41,23 @@ class PictureMaker:
         self._first = *self._shown_size(frame), _display_matrix(frame)
 
     def _shown_size(self, frame: av.VideoFrame) -> tuple[int, int]:
-        return max(1, round(frame.width * self._pixel_aspect)), frame.height
+        width, height, _, _ = self._aperture(frame)
+        return max(1, round(width * self._pixel_aspect)), height
+
+    def _aperture(self, frame: av.VideoFrame) -> tuple[int, int, int, int]:
+        """The width, height, left and top of the part that is shown."""
+        left, top, right, bottom = self._margins
+        width, height = frame.width - left - right, frame.height - top - bottom
+        fits = min(self._margins) >= 0 and min(width, height) > 0
+        return (width, height, left, top) if fits else (frame.width, frame.height, 0, 0)
+
+    def _filters(self, frame: av.VideoFrame) -> list[tuple[str, str]]:
+        filters = []
+        if frame.interlaced_frame and min(frame.width, frame.height) >= _SMALLEST_INTERLACED:
+            filters.append(("bwdif", "mode=send_frame"))
+        if (aperture := self._aperture(frame))[:2] != (frame.width, frame.height):
+            filters.append(("crop", ":".join(map(str, aperture)) + ":exact=1"))
+        return filters
 
     def __call__(self, frame: av.VideoFrame) -> np.ndarray:
         width, height = self._shown_size(frame)
@@ -37,20 +72,26 @@ class PictureMaker:
             scale = self._size / min(width, height)
             width, height = round(width * scale), round(height * scale)
         check_frame_size(self._path, width, height)
-        pixels = self._reformatter.reformat(
-            frame,
-            width=width,
-            height=height,
-            format="rgb24",
-            src_color_range=frame.color_range,
-            interpolation=Interpolation.BICUBIC,
-            threads=1,
-        ).to_ndarray()
+        if filters := self._filters(frame):
+            frame = _filtered(frame, filters)
+        pixels = to_rgb(self._reformatter, frame, width, height)
         pixels = _oriented(pixels, self._first[2])
         if self._size is not None:
             top, left = ((side - self._size) // 2 for side in pixels.shape[:2])
             pixels = pixels[top : top + self._size, left : left + self._size]
         return pixels.copy()
+
+
+def _filtered(frame: av.VideoFrame, filters: list[tuple[str, str]]) -> av.VideoFrame:
+    graph = av.filter.Graph()
+    graph.threads = 1
+    source = f"video_size={frame.width}x{frame.height}:pix_fmt={frame.format.name}:time_base=1/1"
+    source += f":colorspace={frame.colorspace}:range={frame.color_range}"
+    graph.link_nodes(*(graph.add(*each) for each in [("buffer", source), *filters, ("buffersink", None)])).configure()
+    # bwdif waits for a second frame, and then fills out the first one's earlier field from that field alone.
+    graph.vpush(frame)
+    graph.vpush(frame)
+    return graph.vpull()
 
 
 def _display_matrix(frame: av.VideoFrame) -> np.ndarray:

@@ -1,26 +1,33 @@
 """The one video reader: frames evenly spaced in time."""
 
 import contextlib
+import threading
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 import av
 import numpy as np
-from av.container import InputContainer
 
-from mams_patches.data.video.container import BadVideo, open_video
-from mams_patches.data.video.decoding import Keep, T, decode_by_count, decode_by_stamp
+from mams_patches.data.video.container import BadVideo, Identity, Opened, identity_of, open_video
+from mams_patches.data.video.image_sources import AnimationSource, FolderSource
+from mams_patches.data.video.images import is_animation
 from mams_patches.data.video.pictures import PictureMaker
-from mams_patches.data.video.timeline import scan
+from mams_patches.data.video.streams import StreamSource
+from mams_patches.data.video.timeline import Keep, T
 
-Opened = tuple[InputContainer, av.VideoStream]
+Source = StreamSource | FolderSource | AnimationSource
+
+# Each segment of a long video opens it again. A short one is scanned afresh, so that it cannot push a long one out.
+_REMEMBERED_VIDEOS, _REMEMBERED_FROM_FRAMES = 16, 250
+_remembered: dict[tuple[Path, Identity], Source] = {}  # the one used last comes last
+_remembering = threading.Lock()
 
 
 @dataclass(frozen=True)
 class Frames:
     pixels: np.ndarray  # uint8 [count, height, width, 3], RGB
-    times: np.ndarray  # [count], when each frame appears, in seconds after the video's first
+    times: np.ndarray  # [count], when each frame appears, in seconds on a player's clock
 
 
 @dataclass(frozen=True)
@@ -34,7 +41,7 @@ class Sample:
 
     def pixels(self, indices: Iterable[int], size: int | None = None) -> np.ndarray:
         """`size` squashes each whole frame to size x size."""
-        make_picture = PictureMaker(self.video.path, self.video.pixel_aspect, size, squash=True)
+        make_picture = self.video.picture_maker(size, squash=True)
         make_picture.start_with(self.decoded[0])
         return np.stack([make_picture(self.decoded[index]) for index in indices])
 
@@ -48,14 +55,14 @@ def read_frames(
     """
     if count < 1 or (size is not None and size < 1):
         raise ValueError(f"count and size must be positive, not {count} and {size}")
-    with open_video(Path(path)) as opened:
+    with _open(Path(path)) as opened:
         video = Video(path, opened)
         return video.frames_at(video.middles(count, start, end), size, opened)
 
 
 def sample_frames(path: Path, count: int, *, start: float | None = None, end: float | None = None) -> Sample:
     """The frames of `read_frames`, each once: a very short or still video gives fewer than `count`."""
-    with open_video(path) as opened:
+    with _open(Path(path)) as opened:
         video = Video(path, opened)
         decoded, times = video.decode(video.middles(count, start, end), lambda frame: frame, opened)
     times, firsts = np.unique(times, return_index=True)
@@ -63,16 +70,16 @@ def sample_frames(path: Path, count: int, *, start: float | None = None, end: fl
 
 
 class Video:
-    """A video whose packets have been scanned. It holds no open file and no pictures.
+    """A file or a folder of frames, whose times are known. It holds no open file and no pictures.
 
     A caller that has the file open passes it as `opened`, and it is not opened again.
     """
 
     def __init__(self, path: Path, opened: Opened | None = None) -> None:
         self.path = Path(path)
-        with contextlib.nullcontext(opened) if opened else open_video(self.path) as (container, stream):
-            self._timeline = scan(self.path, container, stream)
-            self.pixel_aspect = float(stream.sample_aspect_ratio or 1)
+        with contextlib.nullcontext(opened) if opened else _open(self.path) as file:
+            self._source = _source_of(self.path, file)
+        self._timeline, self.pixel_aspect = self._source.timeline, self._source.pixel_aspect
 
     @property
     def duration(self) -> float:
@@ -80,11 +87,13 @@ class Video:
 
     @property
     def frame_times(self) -> np.ndarray:
-        """When each frame appears, in seconds after the first."""
+        """When each frame appears, in seconds. The first is at 0, even where the sound starts before it."""
         return self._timeline.times_of(np.arange(len(self._timeline.stamps)))
 
     def segment(self, start: float | None, end: float | None) -> tuple[float, float]:
-        """The part of [start, end] that the video covers."""
+        """The part of [start, end] that the video covers. Without `start`, it starts with the picture."""
+        if start is None and (end is None or end > self._timeline.lead):
+            start = self._timeline.lead
         first, last = max(start or 0.0, 0.0), self.duration if end is None else min(end, self.duration)
         if first >= last:
             reason = f"lasts {self.duration:.2f} s, so it has nothing from {first:g} s"
@@ -101,23 +110,30 @@ class Video:
         return self._timeline.times_of(self._timeline.frames_at(times))
 
     def frames_at(self, times: np.ndarray, size: int | None = None, opened: Opened | None = None) -> Frames:
-        pictures, shown = self.decode(times, PictureMaker(self.path, self.pixel_aspect, size), opened)
+        pictures, shown = self.decode(times, self.picture_maker(size), opened)
         return Frames(np.stack(pictures), shown)
 
     def decode(self, times: np.ndarray, keep: Keep[T], opened: Opened | None) -> tuple[list[T], np.ndarray]:
         """What `keep` makes of the frame on screen at each time, and when that frame appeared."""
-        timeline, kept = self._timeline, None
-        frames = timeline.frames_at(times)
-        if opened and timeline.stamps_identify_frames:
-            with contextlib.suppress(av.FFmpegError):  # Some containers cannot be rewound.
-                opened[0].seek(int(timeline.stamps[0]), stream=opened[1])
-                kept = decode_by_stamp(*opened, timeline, frames, keep)
-        if kept is None and timeline.stamps_identify_frames:
-            with open_video(self.path) as again:
-                kept = decode_by_stamp(*again, timeline, frames, keep)
-        if kept is None:
-            kept, decodable = decode_by_count(self.path, timeline, frames, keep)
-            if decodable is not timeline:  # the count was off, so choose again among the frames that exist
-                frames = decodable.frames_at(times)
-                kept, timeline = decode_by_count(self.path, timeline, frames, keep)[0], decodable
-        return [kept[frame] for frame in frames.tolist()], timeline.times_of(frames)
+        return self._source.decode(times, keep, opened)
+
+    def picture_maker(self, size: int | None, squash: bool = False) -> PictureMaker:
+        return PictureMaker(self.path, self.pixel_aspect, self._source.margins, size, squash)
+
+
+def _open(path: Path) -> contextlib.AbstractContextManager[Opened | None]:
+    """None for what Pillow reads."""
+    return contextlib.nullcontext() if path.is_dir() or is_animation(path) else open_video(path)
+
+
+def _source_of(path: Path, opened: Opened | None) -> Source:
+    key = path, identity_of(path)
+    source = _remembered.get(key)
+    if source is None:
+        source = StreamSource(path, opened) if opened else (FolderSource if path.is_dir() else AnimationSource)(path)
+    if len(source.timeline.stamps) >= _REMEMBERED_FROM_FRAMES:
+        with _remembering:
+            _remembered[key] = _remembered.pop(key, source)
+            if len(_remembered) > _REMEMBERED_VIDEOS:
+                del _remembered[next(iter(_remembered))]
+    return source

@@ -19,7 +19,8 @@ class VideoReader:
         return len(self._video.frame_times)
 
     def get_avg_fps(self) -> float:
-        return len(self) / self._video.duration
+        start, end = self._video.segment(None, None)
+        return len(self) / (end - start)
 
     def get_batch(self, indices: Sequence[int]) -> torch.Tensor:
         """uint8 [len(indices), H, W, 3]."""

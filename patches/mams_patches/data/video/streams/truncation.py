@@ -55,21 +55,29 @@ def _matroska_is_truncated(file: BinaryIO, size: int) -> bool:
     position, end = 0, size
     while position < end:
         file.seek(position)
-        header = file.read(12)
-        # The place of the first set bit gives the width of an element's name, and then of its length.
-        name_width = 9 - header[0].bit_length()
-        if name_width > 4 or len(header) <= name_width:
+        try:
+            name, skip, length = element_header(file.read(12))
+        except IndexError:
             return True
-        length_width = 9 - header[name_width].bit_length()
-        unknown = (1 << 7 * length_width) - 1
-        length = int.from_bytes(header[name_width : name_width + length_width]) & unknown
-        position += name_width + length_width
-        if length == unknown:  # a live recording: its children follow
+        position += skip
+        if length is None:  # a live recording: its children follow
             continue
         if position + length > size:
             return True
-        if header.startswith(_MATROSKA_SEGMENT):
+        if name == _MATROSKA_SEGMENT:
             end = position + length
         else:
             position += length
     return position > end
+
+
+def element_header(header: bytes) -> tuple[bytes, int, int | None]:
+    """A Matroska element's name, the size of its header, and its length if known. IndexError if it is no element."""
+    # The place of the first set bit gives the width of the name, and then of the length.
+    name_width = 9 - header[0].bit_length()
+    if name_width > 4:
+        raise IndexError(name_width)
+    length_width = 9 - header[name_width].bit_length()
+    unknown = (1 << 7 * length_width) - 1
+    length = int.from_bytes(header[name_width : name_width + length_width]) & unknown
+    return header[:name_width], name_width + length_width, None if length == unknown else length
