@@ -5,6 +5,7 @@ import pytest
 
 from mams_patches.data.video import Video, read_frames, sample_frames
 from mams_patches.data.video.streams import decoding, packets, scanning
+from mams_patches.injection.stand_ins.decord import VideoReader
 from support.videos import IN_ORDER, REORDERED, encode, numbered, numbers
 
 MPEG2 = {"bf": "2", "qmax": "2", "g": "9", "sc_threshold": "1000000000"}
@@ -106,3 +107,9 @@ def test_seek_that_misses_falls_back_on_reading_from_the_start(tmp_path, monkeyp
     path = encode(tmp_path / "a.mkv", numbered(200, 16, 16))
     monkeypatch.setattr(packets, "mark_of", lambda packet: None)
     assert numbers(read_frames(path, 2, start=16, end=18)) == [5, 15]
+
+
+def test_decord_counts_a_late_picture_from_its_start(tmp_path):
+    reader = VideoReader(str(encode(tmp_path / "a.mkv", numbered(20), stamps=range(20, 40), sound=range(40))))
+    assert len(reader) == 20 and reader.get_avg_fps() == pytest.approx(10)
+    np.testing.assert_allclose(reader.get_batch([0, 1, 19]), numbered(20)[[0, 1, 19]].astype(int), atol=2)

@@ -81,4 +81,4 @@ def _curves(transfer: int) -> tuple[Curve, Curve]:
         light = np.where(signal <= 0.5, signal**2 / 3, (np.exp((signal - 0.55991073) / 0.17883277) + 0.28466892) / 12)
     else:
         light = np.where(signal < 0.081, signal / 4.5, ((signal + 0.099) / 1.099) ** (1 / 0.45))
-    return partial(np.interp, xp=signal, fp=light), partial(np.interp, xp=light, fp=signal)
+    return lambda values: np.interp(values, signal, light), lambda values: np.interp(values, light, signal)

@@ -17,6 +17,7 @@ from mams_patches.data.video.streams.scanning import Index
 from mams_patches.data.video.timeline import Keep, T
 
 _WORTH_A_SEEK = 64  # packets; fewer are quicker read and skipped
+_OVERDUE = 256  # packets; a frame that has not come out by then never will
 
 
 def decode_from_keyframes(
@@ -41,7 +42,7 @@ def decode_from_keyframes(
         while wanted and packets is not None:
             number, packet = next(packets, (0, None))
             keyframe = wanted[0][1]
-            if packet is None:
+            if packet is None or number > wanted[0][2] + _OVERDUE:
                 keep_wanted(None)
                 break
             if number >= keyframe:
