@@ -11,6 +11,7 @@ from av.video.reformatter import VideoReformatter
 
 from mams_patches.data.video import read_frames, sample_frames
 from mams_patches.data.video.colour import to_rgb
+from mams_patches.data.video.pictures import NO_MARGINS, Margins, PictureMaker
 from support.videos import encode, halves, numbered, numbers
 
 COLOURS = np.array([[200, 40, 60], [50, 180, 70], [30, 60, 210], [128, 128, 128]]) / 255
@@ -29,6 +30,14 @@ def write_frames(path, frames, codec, options=None, **settings):
     return path
 
 
+def flagged(frame, order):
+    graph = av.filter.Graph()
+    source = graph.add_buffer(frame, time_base=Fraction(1, 25))
+    graph.link_nodes(source, graph.add("setfield", order), graph.add("buffersink")).configure()
+    graph.push(frame)
+    return graph.pull()
+
+
 @pytest.mark.parametrize("order", ["tff", "bff"])
 @pytest.mark.parametrize(
     ("name", "codec", "size"),
@@ -38,10 +47,7 @@ def test_interlaced_frame_shows_its_earlier_field(tmp_path, name, codec, size, o
     pixels = np.full((*size, 3), 50, np.uint8)
     pixels[1::2] = 200
     frame = av.VideoFrame.from_ndarray(pixels, format="rgb24").reformat(format="yuv420p")
-    graph = av.filter.Graph()
-    source = graph.add_buffer(frame, time_base=Fraction(1, 25))
-    graph.link_nodes(source, graph.add("setfield", order), graph.add("buffersink")).configure()
-    frames = [graph.push(frame) or graph.pull() for _ in range(3 if name == "a.dv" else 12)]
+    frames = [flagged(frame, order) for _ in range(3 if name == "a.dv" else 12)]
     path = write_frames(tmp_path / name, frames, codec, {"flags": "+ildct+ilme", "qmax": "4"})
     for shown in (
         read_frames(path, 3).pixels,
@@ -196,3 +202,15 @@ def test_crop_comes_before_rotation_and_stretching(tmp_path, name, degrees):
 def test_senseless_crop_is_ignored(tmp_path, fractions):
     add_clean_aperture(path := encode(tmp_path / "a.mov", halves()), *fractions)
     assert read_frames(path, 1).pixels.shape == (1, 32, 48, 3)
+
+
+@pytest.mark.parametrize("pix_fmt", ["yuv420p", "yuvj422p", "uyvy422", "yuv411p", "yuv422p10le", "gray", "bgra"])
+@pytest.mark.parametrize("matrix", [1, 2, 3, 8])
+def test_filters_keep_the_colour(pix_fmt, matrix):
+    frame = av.VideoFrame.from_ndarray(np.full((32, 48, 3), (150, 90, 60), np.uint8), format="rgb24")
+    frame = frame.reformat(format=pix_fmt)
+    fields = flagged(frame, "tff")
+    frame.colorspace = fields.colorspace = matrix
+    plain = PictureMaker("a", 1, NO_MARGINS, None)(frame)
+    filtered = PictureMaker("a", 1, Margins(1, 1, 2, 2), None)(fields)
+    np.testing.assert_allclose(filtered, plain[1:-2, 1:-2].astype(int), atol=3)

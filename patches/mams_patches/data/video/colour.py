@@ -9,7 +9,7 @@ from av.video.reformatter import ColorRange, Colorspace, ColorTrc, Interpolation
 
 Curve = Callable[[np.ndarray], np.ndarray]
 
-_SWSCALE_KNOWS = {0, 1, 2, 4, 5, 6, 7, 9}
+SWSCALE_KNOWS = {0, 1, 2, 4, 5, 6, 7, 9}
 _BT2020_CONSTANT, _DERIVED, _DERIVED_CONSTANT, _ICTCP = 10, 12, 13, 14
 _YCGCO = {8: (1, 1), 16: (4, 2), 17: (2, 1)}  # The reversible kinds have spare bits: the gain of luma and of chroma.
 _BT709, _BT2020 = (0.2126, 0.0722), (0.2627, 0.0593)  # red's and blue's shares of luminance
@@ -38,7 +38,7 @@ def to_rgb(reformatter: VideoReformatter, frame: av.VideoFrame, width: int, heig
         threads=1,
     )
     matrix = frame.colorspace
-    if matrix in _SWSCALE_KNOWS or frame.format.is_rgb or len(frame.format.components) < 3:
+    if matrix in SWSCALE_KNOWS or frame.format.is_rgb or len(frame.format.components) < 3:
         return scale(format="rgb24").to_ndarray()
     if matrix not in (*_YCGCO, _BT2020_CONSTANT, _DERIVED, _DERIVED_CONSTANT, _ICTCP):
         return scale(format="rgb24", src_colorspace=Colorspace.ITU709).to_ndarray()  # The brightness is right.

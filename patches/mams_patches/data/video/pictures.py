@@ -7,7 +7,7 @@ import av
 import numpy as np
 from av.video.reformatter import VideoReformatter
 
-from mams_patches.data.video.colour import to_rgb
+from mams_patches.data.video.colour import SWSCALE_KNOWS, to_rgb
 from mams_patches.data.video.container import check_frame_size
 
 _SMALLEST_INTERLACED = 16  # bwdif needs a few rows and columns of each plane
@@ -56,6 +56,8 @@ class PictureMaker:
         if frame.interlaced_frame and min(frame.width, frame.height) >= _SMALLEST_INTERLACED:
             filters.append(("bwdif", "mode=send_frame"))
         if (aperture := self._aperture(frame))[:2] != (frame.width, frame.height):
+            if aperture[2] % 2 and not frame.format.is_rgb:  # crop would cut a shared chroma sample in two
+                filters.append(("format", "yuv444p16le"))
             filters.append(("crop", ":".join(map(str, aperture)) + ":exact=1"))
         return filters
 
@@ -86,12 +88,18 @@ def _filtered(frame: av.VideoFrame, filters: list[tuple[str, str]]) -> av.VideoF
     graph = av.filter.Graph()
     graph.threads = 1
     source = f"video_size={frame.width}x{frame.height}:pix_fmt={frame.format.name}:time_base=1/1"
-    source += f":colorspace={frame.colorspace}:range={frame.color_range}"
+    known = frame.colorspace in SWSCALE_KNOWS
+    source += f":colorspace={frame.colorspace if known else 'bt709'}:range={frame.color_range}"
+    if not known:  # The graph may call on swscale, so the frame passes through under another name.
+        filters = [("setparams", "colorspace=bt709"), *filters]
     graph.link_nodes(*(graph.add(*each) for each in [("buffer", source), *filters, ("buffersink", None)])).configure()
     # bwdif waits for a second frame, and then fills out the first one's earlier field from that field alone.
     graph.vpush(frame)
     graph.vpush(frame)
-    return graph.vpull()
+    result = graph.vpull()
+    if not known:
+        result.colorspace = frame.colorspace
+    return result
 
 
 def _display_matrix(frame: av.VideoFrame) -> np.ndarray:
