@@ -70,7 +70,8 @@ def test_control_characters_do_not_shift_captions(tokenizer):
 def test_empty_predictions_score_zero(tokenizer):
     references = {clip: [*texts, "...", ""] for clip, texts in REFERENCES.items()}
     scores = score(dict.fromkeys(REFERENCES, ""), references, QUICK, tokenizer)
-    assert scores.values == dict.fromkeys(QUICK, 0) and scores.notes == []
+    assert scores.values == dict.fromkeys(QUICK, 0)
+    assert scores.notes == ["3 of the 3 predictions are empty or have no words, and score 0."]
 
 
 def test_none_keeps_case_and_punctuation():
@@ -204,3 +205,23 @@ def test_known_values_without_java(real_data, name, known):
     predictions = read_predictions(real_data / "scores/scn-msvd-test.jsonl").captions
     values = score(predictions, references, QUICK, "python").values
     assert values == pytest.approx(dict(zip(QUICK, known, strict=True)), abs=0.1)
+
+
+@pytest.mark.parametrize("caption", ["बिल्ली सो रही है", "நாய் ஓடுகிறது", "แมว กิน น้ำ", "كَلْبٌ يَجْرِي", "سگ می\u200cدود"])
+def test_python_tokenizer_keeps_marks_in_their_words(caption):
+    assert python_tokenizer.tokenize([f"{caption}!"]) == [caption]
+
+
+@pytest.mark.parametrize(
+    ("caption", "reference", "shared"),
+    [("猫在睡觉。", "狗在睡觉", 3 / 4), ("ネコが寝る", "イヌが寝る", 3 / 5), ("แมวกินน้ำ", "แมวกินน้ำ!", 1)],
+)
+def test_unspaced_scripts_get_a_note_and_a_tokenizer(caption, reference, shared):
+    arguments = {"a": caption}, {"a": [reference]}, ["rouge_l"]
+    assert "--tokenizer characters" in score(*arguments, "python").notes[0]
+    scores = score(*arguments, "characters")
+    assert scores.values == pytest.approx({"rouge_l": 100 * shared}) and scores.notes == []
+
+
+def test_segmented_text_gets_no_note():
+    assert score({"a": "一只 长颈鹿 在 睡觉"}, {"a": ["แมว กิน น้ำ"]}, ["rouge_l"], "python").notes == []

@@ -12,10 +12,15 @@ from mams_patches.data.limits import MAX_CAPTION_CHARACTERS
 from mams_patches.errors import UserError
 
 SPLITS = ("train", "val", "test")
-VIDEO_SUFFIXES = frozenset(
+COMMON_VIDEO_SUFFIXES = frozenset(
     {".3gp", ".avi", ".flv", ".gif", ".m2ts", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".ogv", ".ts"}
     | {".webm", ".wmv"}
 )
+VIDEO_SUFFIXES = COMMON_VIDEO_SUFFIXES.union(
+    {".3g2", ".asf", ".divx", ".dv", ".f4v", ".m2t", ".m2v", ".mxf", ".ogm", ".qt", ".rm", ".rmvb", ".vob", ".y4m"}
+)
+ANIMATION_SUFFIXES = frozenset({".avif", ".webp"})  # most such files are still pictures
+_EXTENSIONS = VIDEO_SUFFIXES | ANIMATION_SUFFIXES | {".npy"}
 _SPLIT_NAMES = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("val", "valid", "validate", "validation", "dev"), "val"),
@@ -77,7 +82,7 @@ def parse_id(value: Any, where: str) -> str:
 def without_extension(name: str) -> str:
     """Drop a video or .npy extension only: the dot in `clip.01` is part of the id."""
     stem, dot, suffix = name.rpartition(".")
-    return stem if stem and (dot + suffix.lower() in VIDEO_SUFFIXES or suffix.lower() == "npy") else name
+    return stem if stem and dot + suffix.lower() in _EXTENSIONS else name
 
 
 def split_named(name: str) -> str | None:

@@ -1,17 +1,30 @@
-"""Predictions and references in the files that `mams score` takes: our own, and COCO's."""
+"""Predictions and references in the files that `mams score` takes."""
 
-from collections.abc import Collection, Sequence
+import logging
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from mams_patches.data import fields
+from mams_patches.data.cells import listed, time_pair, unguarded
 from mams_patches.data.manifest import Clip, check_format, parse_manifest
+from mams_patches.data.matching import ClipFinder
+from mams_patches.data.tables import find_table
 from mams_patches.data.text_files import TextFile
 from mams_patches.errors import UserError
 
-# COCO's `id` numbers the caption, so `image_id` comes first.
-_ID_KEYS = ("imageid", "videoid", "id")
-_CAPTION_KEYS = ("caption", "predcaption")
+log = logging.getLogger(__name__)
+
+# Plain keys, in order of preference. COCO's `id` numbers the caption, so `image_id` comes first.
+_VIDEO_KEYS = ("video", "videopath", "videofile", "videoname", "filename", "file", "filepath", "path", "vid")
+_ID_KEYS = ("imageid", "videoid", "id", "clipid", *_VIDEO_KEYS, "clip", "name")
+# Beside one of these, `caption` is the reference.
+_PREDICTED_KEYS = ("predcaption", "predictedcaption", "generatedcaption", "prediction", "pred", "hypothesis", "hyp")
+_CAPTION_KEYS = (*_PREDICTED_KEYS, "caption", "captions", "sentence", "generatedtext", "output", "response", "text")
+_ROW_LISTS = ("captions", "predictions", "results", "annotations", "data")
+
+Rows = Iterator[tuple[str, dict[str, Any]]]
 
 
 @dataclass(frozen=True)
@@ -20,27 +33,95 @@ class Predictions:
     small_share: float | None  # of the rows that name a module
 
 
-def read_predictions(path: Path, known_ids: Collection[str] = ()) -> Predictions:
-    """An id that is not among `known_ids` is matched to the one that differs only by a video extension."""
-    by_stem = {fields.without_extension(known): known for known in known_ids}
+def read_predictions(path: Path, references: Sequence[Clip] = ()) -> Predictions:
+    """The captions, under the ids of the references that they match."""
+    file, finder = TextFile.read(path), ClipFinder(references)
     captions: dict[str, str] = {}
     places: dict[str, str] = {}
     modules: list[str] = []
-    for where, record in TextFile.read(path).json_records():
-        row = fields.parse_object(record, where)
-        check_format(row, where)
-        if (caption := fields.first_of(row, _CAPTION_KEYS)) is None:
+    passed_over = set()
+    for where, row in _json_rows(file) if file.looks_like_json() or not file.text.strip() else _table_rows(file):
+        if (key := _caption_key(row)) is None:
             raise UserError(f'{where}: no `caption`. Write each prediction as {{"id": ..., "caption": ...}}.')
-        clip = fields.parse_id(fields.first_of(row, _ID_KEYS), where)
-        clip = clip if clip in known_ids else by_stem.get(fields.without_extension(clip), clip)
+        if key != "caption" and "caption" in row:
+            passed_over.add(key)
+        name = fields.parse_id(fields.first_of(row, _ID_KEYS), where)
+        video = fields.first_of(row, _VIDEO_KEYS)
+        video = video if isinstance(video, str) and "\0" not in video else None
+        clip = name if name in finder.ids else finder.find(name, video, *_times(row, where), where)
         if clip in captions:
             raise UserError(f"{where}: the id {clip} is repeated ({places[clip]}). Keep one prediction for each clip.")
-        captions[clip], places[clip] = fields.parse_caption(caption, where), where
+        captions[clip], places[clip] = _one_caption(row[key], where), where
         if "module" in row:
             modules.append(str(row["module"]).strip().lower())
     if not captions:
         raise UserError(f"{path} has no predictions. Write one a line, with `id` and `caption`.")
+    for key in sorted(passed_over):
+        log.warning("%s: `%s` is scored, and `caption` beside it is taken for the reference.", path, key)
     return Predictions(captions, sum(name.startswith("small") for name in modules) / len(modules) if modules else None)
+
+
+def _caption_key(row: dict[str, Any]) -> str | None:
+    """A `pred` that is a number is a class or a score."""
+    present = [key for key in _CAPTION_KEYS if key in row]
+    return next((key for key in present if isinstance(row[key], str | list)), present[0] if present else None)
+
+
+def _one_caption(value: Any, where: str) -> str:
+    items = listed(value, where)
+    if not isinstance(items, list) or not all(isinstance(item, str) for item in items):
+        return fields.parse_caption(value, where)
+    if len(items) > 1:
+        raise UserError(f"{where}: {len(items)} captions for one clip. Keep one prediction for each clip.")
+    return fields.parse_caption("".join(items), where)
+
+
+def _times(row: dict[str, Any], where: str) -> tuple[float | None, float | None]:
+    pair = time_pair(listed(fields.first_of(row, ("timestamp", "segment")), where))
+    start, end = pair or (fields.first_of(row, (key, f"{key}time")) for key in ("start", "end"))
+    return fields.parse_seconds(start, where), fields.parse_seconds(end, where)
+
+
+def _table_rows(file: TextFile) -> Rows:
+    table = find_table(file, lambda columns: bool({*columns} & {*_ID_KEYS} and {*columns} & {*_CAPTION_KEYS}))
+    if table is None:
+        raise UserError(f"{file.name} is neither JSON nor a table with ids and captions. Start it with `id,caption`.")
+    # An empty cell is an empty prediction or a missing id, and is not filled from a neighbour.
+    chosen = {next(key for key in keys if key in table.columns): "" for keys in (_ID_KEYS, _CAPTION_KEYS)}
+    return ((where, chosen | unguarded(row)) for where, row in table.rows())
+
+
+def _json_rows(file: TextFile) -> Rows:
+    records = file.json_records()
+    if len(records) == 1 and isinstance(whole := records[0][1], dict):
+        records = _unwrapped(whole, records[0][0], file.name)
+    for where, record in records:
+        row = fields.parse_object(record, where)
+        check_format(row, where)
+        yield where, row
+
+
+def _unwrapped(whole: dict[str, Any], where: str, name: str) -> list[tuple[str, Any]]:
+    """The rows in an object: under a key such as `captions`, itself as one row, or a map from id to prediction."""
+    document = fields.parse_object(whole, where)
+    for key in _ROW_LISTS:
+        items = document.get(key)
+        if isinstance(items, dict) and not _caption_key(fields.parse_object(items, where)):
+            check_format(document, where)
+            return _unwrapped(items, where, name)
+        if isinstance(items, list) and all(isinstance(item, dict) for item in items):
+            check_format(document, where)
+            return [(f"{name}, {key} item {number}", item) for number, item in enumerate(items, 1)]
+    if document.keys() & {*_ID_KEYS, "caption"}:
+        return [(where, whole)]
+    records: list[tuple[str, Any]] = []
+    for clip, value in whole.items():
+        place = f"{name}, id {fields.quoted(clip)}"
+        is_objects = isinstance(value, list) and value and isinstance(value[0], dict)
+        for item in value if is_objects else [value]:
+            row = fields.parse_object(item, place) if isinstance(item, dict) else {"caption": item}
+            records.append((place, row | {_ID_KEYS[0]: clip}))
+    return records
 
 
 def read_references(path: Path) -> list[Clip]:

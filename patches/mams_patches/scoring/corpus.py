@@ -7,10 +7,10 @@ from typing import Literal
 
 from mams_patches.data.fields import parse_caption, some_of
 from mams_patches.errors import UserError
-from mams_patches.scoring import ptb_tokenizer, python_tokenizer
+from mams_patches.scoring import ptb_tokenizer, python_tokenizer, unspaced
 from mams_patches.scoring.java import JavaError
 
-Tokenizer = Literal["ptb", "python", "none"]
+Tokenizer = Literal["ptb", "python", "none", "characters"]
 
 
 @dataclass(frozen=True)
@@ -47,12 +47,21 @@ def build_corpus(
     groups = [[parse_caption(caption, f"clip {clip}") for caption in references[clip]] for clip in ids]
     groups += [[parse_caption(system[clip], f"prediction {clip}") for clip in ids] for system in systems]
     tokenized, used, notes = _tokenize([caption for group in groups for caption in group], tokenizer)
+    sides = [[caption for group in groups[: len(ids)] for caption in group], *groups[len(ids) :]]
+    if used != "characters" and any(map(unspaced.lack_spaces, sides)):
+        notes.append(
+            "Some captions have no spaces between words, so a whole phrase counts as one word and the scores are "
+            "too low. Use `mams score --tokenizer characters`, or put spaces between the words."
+        )
     stream = iter(tokenized)
     groups = [list(islice(stream, len(group))) for group in groups]
     # ROUGE-L would give an empty prediction full marks against an empty reference.
     kept = [[caption for caption in group if caption] for group in groups[: len(ids)]]
     if bare := [clip for clip, group in zip(ids, kept, strict=True) if not group]:
         raise UserError(f"no reference caption has a word in it for {some_of(bare)}. Add captions or drop the clips.")
+    for whose, captions in zip(("predictions", "other predictions"), groups[len(ids) :], strict=False):
+        if (empty := captions.count("")) >= len(ids) / 2:
+            notes.append(f"{empty:,} of the {len(ids):,} {whose} are empty or have no words, and score 0.")
     return Corpus(ids, kept, groups[len(ids) :], used, notes)
 
 
@@ -61,8 +70,10 @@ def _tokenize(captions: list[str], tokenizer: Tokenizer) -> tuple[list[str], Tok
         return captions, "none", []
     if tokenizer == "python":
         return python_tokenizer.tokenize(captions), "python", []
+    if tokenizer == "characters":
+        return unspaced.tokenize(captions), "characters", []
     if tokenizer != "ptb":
-        raise UserError(f"there is no tokenizer called {tokenizer!r}. Use ptb, python or none.")
+        raise UserError(f"there is no tokenizer called {tokenizer!r}. Use ptb, python, none or characters.")
     try:
         return ptb_tokenizer.tokenize(captions), "ptb", []
     except JavaError as error:

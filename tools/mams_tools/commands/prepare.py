@@ -1,7 +1,6 @@
 """`mams prepare`: from a data set as published to a manifest."""
 
 import os
-import textwrap
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -13,6 +12,8 @@ from mams_tools.output import JsonFlag, emit
 
 if TYPE_CHECKING:
     from mams_tools.prepare.pipeline import Report
+
+_EXAMPLES = 5
 
 
 class PrepareCommand(TyperCommand):
@@ -44,8 +45,14 @@ def prepare(
         str | None,
         typer.Option(metavar="NAME", help="Extract features from --videos with this image model, for UniVL."),
     ] = None,
+    video_column: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The column or key that names the video, for custom data.")
+    ] = None,
+    caption_column: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Likewise, for the captions. Repeat it to take several.")
+    ] = None,
     skip_bad: Annotated[
-        bool, typer.Option("--skip-bad", help="Count and leave out unreadable videos and features; do not stop.")
+        bool, typer.Option("--skip-bad", help="Count and leave out bad videos, features and segments; do not stop.")
     ] = False,
     val_share: Annotated[float, typer.Option(min=0, max=1, help="Of the videos, for custom data with no split.")] = 0.1,
     test_share: Annotated[float, typer.Option(min=0, max=1, help="Likewise, for the test split.")] = 0.1,
@@ -71,12 +78,17 @@ def prepare(
             test_share=test_share,
             seed=seed,
             workers=workers or min(8, os.cpu_count() or 1),
+            video_column=video_column,
+            caption_columns=tuple(caption_column or ()),
         )
     )
-    emit({"manifest": out, "splits": report.splits, **report.left_out}, _describe(report, out), as_json)
+    result = {"manifest": out, "splits": report.splits, **report.left_out, "notes": report.notes}
+    emit(result, _describe(report, out), as_json)
 
 
 def _describe(report: "Report", out: Path) -> str:
+    from mams_patches.data.fields import some_of
+
     rows = [{"split": split, **counts} for split, counts in report.splits.items()]
     lines = [tabulate(rows, "keys", "plain", intfmt=",")]
     titles = {
@@ -88,7 +100,5 @@ def _describe(report: "Report", out: Path) -> str:
     for kind, names in report.left_out.items():
         if names:
             lines.append(f"Left out, {titles[kind]}: {len(names):,}")
-            lines += textwrap.wrap(
-                " ".join(names), 118, initial_indent="  ", subsequent_indent="  ", break_on_hyphens=False
-            )
+            lines.append(f"  {some_of(names, _EXAMPLES)}" + (" (--json lists all)" if len(names) > _EXAMPLES else ""))
     return "\n".join([*lines, f"Wrote {out}"])

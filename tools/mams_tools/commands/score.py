@@ -18,7 +18,7 @@ _TITLES = {"bleu4": "BLEU-4", "meteor": "METEOR", "rouge_l": "ROUGE-L", "cider":
 
 def score(
     predictions: Annotated[
-        Path, typer.Argument(metavar="PREDICTIONS", help="JSON Lines with id and caption, or COCO results.")
+        Path, typer.Argument(metavar="PREDICTIONS", help="Ids or videos with captions: JSON, JSON Lines or CSV.")
     ],
     references: Annotated[Path, typer.Option(metavar="MANIFEST", help="A manifest, or a COCO caption file.")],
     metrics: Annotated[str, typer.Option(metavar="NAMES", help="Separated by commas.")] = ",".join(_TITLES),
@@ -29,7 +29,8 @@ def score(
         Path | None, typer.Option(metavar="OTHER", help="Other predictions: give each difference and its 95% interval.")
     ] = None,
     tokenizer: Annotated[
-        Literal["ptb", "python", "none"], typer.Option(help="Published scores use ptb; UniVL's use none.")
+        Literal["ptb", "python", "none", "characters"],
+        typer.Option(help="Published scores use ptb; UniVL's use none. Unspaced Chinese or Thai needs characters."),
     ] = "ptb",
     seed: Annotated[int, typer.Option(min=0, help="Of the bootstrap behind --against.")] = 0,
     as_json: JsonFlag = False,
@@ -40,10 +41,9 @@ def score(
     from mams_patches.scoring.corpus import check_ids
 
     names = _metric_names(metrics)
-    clips = read_references(references)
-    known = {clip.id for clip in clips}
+    known = read_references(references)
     ours = read_predictions(predictions, known)
-    split, clips = choose_split(clips, ours.captions, split)
+    split, clips = choose_split(known, ours.captions, split)
     captions = {clip.id: clip.captions for clip in clips}
     scope = f"the {split} split of {references}" if split else str(references)
     check_ids(ours.captions, captions, str(predictions), scope)

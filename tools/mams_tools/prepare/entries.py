@@ -26,12 +26,16 @@ class Entry:
     end: float | None = None
     transcript: str | None = None
     aliases: tuple[str, ...] = ()  # other names that the file may have
+    written: str = ""  # the video as the annotation names it
 
 
 @dataclass(frozen=True)
 class Annotations:
     entries: list[Entry]
     unlisted: list[str] = field(default_factory=list)  # ids left out because no split has them
+    bad: list[str] = field(default_factory=list)  # segments left out because of their times
+    notes: list[str] = field(default_factory=list)  # on what was not used
+    is_drawn: bool = False  # whether the splits are random
 
 
 class Splits:
@@ -56,7 +60,7 @@ def video_name(value: Any, where: str) -> str:
     name = fields.parse_id(value, where)
     if _SPREADSHEET_DAMAGE.fullmatch(name):
         raise UserError(f"{where}: a spreadsheet has turned this id into {name}. Import that column as text.")
-    return fields.without_extension(name.replace("\\", "/").removeprefix("./"))
+    return fields.without_extension(name.replace("\\", "/").removeprefix("./").rstrip("/") or name)
 
 
 def first_of_each(files: Iterable[tuple[str, Iterable[Entry]]]) -> list[Entry]:

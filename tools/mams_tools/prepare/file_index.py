@@ -2,7 +2,7 @@
 
 import unicodedata
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from mams_patches.data.fields import without_extension
@@ -14,19 +14,26 @@ from mams_tools.prepare.entries import Entry
 class FileIndex:
     """The files under a folder, by every ending of their path: `a/b/c.mp4` answers to `c`, `b/c` and `a/b/c`."""
 
-    def __init__(self, folder: Path, suffixes: Collection[str]) -> None:
-        if not folder.is_dir():
-            raise UserError(f"{folder} is not a folder. Check the path, and unpack it first if it is an archive.")
-        self.folder = folder.absolute()
+    def __init__(self, folder: Path, paths: Iterable[Path]) -> None:
+        self.folder = folder
         self._exact: dict[str, list[Path]] = defaultdict(list)
         self._loose: dict[str, list[Path]] = defaultdict(list)
         self.stems: set[str] = set()
-        for path in files_under(self.folder, suffixes):
-            self.stems.add(path.stem)
-            parts = (*path.parts[len(self.folder.parts) : -1], path.stem.removesuffix(_inner_suffix(path)))
-            for name in _endings(parts):
+        for path in paths:
+            stem = without_extension(path.name)
+            self.stems.add(stem)
+            # Feature extractors name their output `clip.mp4.npy`, and converters `clip.avi.mp4`.
+            bare, folders = without_extension(stem), path.parts[len(folder.parts) : -1]
+            for name in _endings((*folders, bare if path.suffix.lower() == ".npy" else stem)):
                 self._exact[name].append(path)
+            for name in _endings((*folders, bare)):
                 self._loose[_loosely(name)].append(path)
+
+    @classmethod
+    def under(cls, folder: Path, suffixes: Collection[str]) -> "FileIndex":
+        if not folder.is_dir():
+            raise UserError(f"{folder} is not a folder. Check the path, and unpack it first if it is an archive.")
+        return cls(folder.absolute(), files_under(folder.absolute(), suffixes))
 
     def find(self, entry: Entry, *names: str) -> Path | None:
         for index, spell in ((self._exact, str), (self._loose, _loosely)):
@@ -51,11 +58,6 @@ class FileIndex:
                 f"{entry.where}: {name} could be {paths[0]} or {paths[1]}. Move one away, or give its folder too."
             )
         return paths[0]
-
-
-def _inner_suffix(path: Path) -> str:
-    """Feature extractors often name their output `clip.mp4.npy`."""
-    return path.stem[len(without_extension(path.stem)) :] if path.suffix.lower() == ".npy" else ""
 
 
 def _endings(parts: tuple[str, ...]) -> list[str]:

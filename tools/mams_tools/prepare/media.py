@@ -16,8 +16,13 @@ from mams_patches.errors import UserError
 from mams_tools.prepare.entries import Entry, Splits
 from mams_tools.prepare.file_index import FileIndex
 from mams_tools.prepare.safe_pickle import load_pickle
+from mams_tools.prepare.video_index import VideoIndex
 
 log = logging.getLogger(__name__)
+
+_REASONS_SHOWN = 5
+_ACTIVITYNET_ID = re.compile(r"v_([\w-]{11})")  # around a YouTube id
+_VATEX_ID = re.compile(r"([\w-]{11})_(\d{6})_(\d{6})")  # YouTube id, start, end
 
 
 @dataclass
@@ -25,6 +30,7 @@ class Matched:
     clips: list[Clip] = field(default_factory=list)
     missing: list[str] = field(default_factory=list)  # video names
     bad: list[str] = field(default_factory=list)  # clip ids
+    notes: list[str] = field(default_factory=list)
 
     def drop(self, bad: list[Clip]) -> None:
         ids = {clip.id for clip in bad}
@@ -37,16 +43,32 @@ def clip_of(entry: Entry) -> Clip:
     return Clip(entry.id, entry.split, captions, start=entry.start, end=entry.end, transcript=entry.transcript)
 
 
-def match_videos(entries: list[Entry], videos: FileIndex, workers: int, skip_bad: bool) -> Matched:
+def match_videos(entries: list[Entry], videos: VideoIndex, workers: int, skip_bad: bool) -> Matched:
     matched, splits = Matched(), Splits()
     for entry in entries:
-        if path := videos.find(entry, entry.video, *entry.aliases):
+        clip, path = clip_of(entry), videos.find(entry, entry.video, *entry.aliases)
+        if not path and (found := _ACTIVITYNET_ID.fullmatch(entry.video)):
+            path = videos.find(entry, found[1])
+        if path:
             splits.put(str(path.resolve()), entry.split, entry.where)  # two names can lead to one file
-            matched.clips.append(replace(clip_of(entry), video=path))
+            matched.clips.append(replace(clip, video=path))
+        elif segment := _in_whole_video(entry, videos):
+            matched.clips.append(segment)
+            matched.notes = matched.notes or [
+                f"{entry.where}: ids such as {entry.video} have no file, so their times are cut from the whole video. "
+                "If the files are cut already, name them after the whole id."
+            ]
         else:
             matched.missing.append(entry.video)
     matched.drop(check_videos(matched.clips, workers, skip_bad))
     return matched
+
+
+def _in_whole_video(entry: Entry, videos: VideoIndex) -> Clip | None:
+    found = _VATEX_ID.fullmatch(entry.video)
+    if not found or entry.start or entry.end or found[2] >= found[3] or not (path := videos.find(entry, found[1])):
+        return None
+    return replace(clip_of(entry), video=path, start=float(found[2]), end=float(found[3]))
 
 
 def extract_features(matched: Matched, model_name: str, folder: Path, skip_bad: bool) -> None:
@@ -69,7 +91,7 @@ def extract_features(matched: Matched, model_name: str, folder: Path, skip_bad: 
 
 def match_features(entries: list[Entry], source: Path, folder: Path, skip_bad: bool) -> Matched:
     """Whole .npy files stay where they are. Segments and pickled arrays are written to `folder`, a file a clip."""
-    store = FileIndex(source, {".npy"}) if source.is_dir() else _read_pickle(source)
+    store = FileIndex.under(source, {".npy"}) if source.is_dir() else _read_pickle(source)
     matched, widths = Matched(), {}
     for entry in tqdm(entries, desc="Features", unit="clip", disable=None, leave=False):
         if (found := _find(entry, store, source)) is None:
@@ -80,7 +102,8 @@ def match_features(entries: list[Entry], source: Path, folder: Path, skip_bad: b
         except UserError as error:
             if not skip_bad:
                 raise UserError(f"{error} Or pass --skip-bad to leave it out.") from None
-            log.warning("Skipping %s: %s", entry.id, error)
+            if len(matched.bad) < _REASONS_SHOWN:
+                log.warning("Skipping %s: %s", entry.id, error)
             matched.bad.append(entry.id)
             continue
         widths[rows.shape[1]] = found.name

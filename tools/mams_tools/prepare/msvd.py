@@ -6,12 +6,12 @@ from collections.abc import Collection, Iterable, Iterator
 from itertools import permutations
 
 from mams_patches.data import fields
+from mams_patches.data.tables import Table, find_table
 from mams_patches.data.text_files import TextFile
 from mams_patches.errors import UserError
 from mams_tools.prepare.entries import Annotations, Entry, first_of_each, video_name
 from mams_tools.prepare.sources import Source
 from mams_tools.prepare.split_lists import SplitLists
-from mams_tools.prepare.tables import Table, find_table
 
 log = logging.getLogger(__name__)
 

@@ -1,15 +1,20 @@
 """`mams prepare` from end to end: read the annotations, match them to files, write the manifest."""
 
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 
-from mams_patches.data.fields import SPLITS, VIDEO_SUFFIXES, some_of
+from mams_patches.data.fields import SPLITS, some_of, without_extension
 from mams_patches.data.manifest import Clip, write_manifest
 from mams_patches.errors import UserError
 from mams_tools.prepare import custom, media, msrvtt, msvd, youcook2
+from mams_tools.prepare.custom.splitting import splits_in_paths
 from mams_tools.prepare.entries import Annotations, Entry
 from mams_tools.prepare.file_index import FileIndex
 from mams_tools.prepare.sources import read_sources
+from mams_tools.prepare.video_index import VideoIndex
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -25,17 +30,20 @@ class Request:
     test_share: float = 0.1
     seed: int = 0
     workers: int = 1
+    video_column: str | None = None
+    caption_columns: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class Report:
     splits: dict[str, dict[str, int]]  # videos, clips and captions in each
     left_out: dict[str, list[str]]  # by reason: missing, bad, uncaptioned, unlisted
+    notes: list[str]
 
 
 def prepare_manifest(request: Request) -> Report:
     _check(request)
-    videos = FileIndex(request.videos, VIDEO_SUFFIXES) if request.videos else None
+    videos = VideoIndex(request.videos) if request.videos else None
     annotations = _read_annotations(request, videos)
     entries = [entry for entry in annotations.entries if entry.captions]
     if not entries:
@@ -51,11 +59,23 @@ def prepare_manifest(request: Request) -> Report:
     write_manifest(request.out, matched.clips)
     left_out = {
         "missing": list(dict.fromkeys(matched.missing)),
-        "bad": matched.bad,
+        "bad": annotations.bad + matched.bad,
         "uncaptioned": [entry.id for entry in annotations.entries if not entry.captions],
         "unlisted": annotations.unlisted,
     }
-    return Report(_counts(matched.clips, entries), left_out)
+    notes = annotations.notes + matched.notes
+    if videos and annotations.is_drawn and _lie_in_split_folders(matched.clips, videos.folder):
+        notes.append(
+            f"{request.videos} has a folder for each split, but the splits are drawn at random. "
+            "To keep them, put the folder in each video's name, as in test/a.mp4."
+        )
+    for note in notes:
+        log.warning("%s", note)
+    return Report(_counts(matched.clips, entries), left_out, notes)
+
+
+def _lie_in_split_folders(clips: list[Clip], folder: Path) -> bool:
+    return bool(splits_in_paths({clip.video.relative_to(folder).as_posix() for clip in clips if clip.video}))
 
 
 def _check(request: Request) -> None:
@@ -63,13 +83,15 @@ def _check(request: Request) -> None:
         raise UserError("--videos and --features exclude each other. Write one manifest for each.")
     if request.feature_model and not request.videos:
         raise UserError("--feature-model extracts features from videos. Add --videos.")
+    if (request.video_column or request.caption_columns) and request.dataset != "custom":
+        raise UserError("--video-column and --caption-column are for `mams prepare custom`. Use it, or leave them out.")
     if request.out.is_dir():
         raise UserError(f"--out {request.out} is a folder. Name a file, such as {request.out / 'manifest.jsonl'}.")
     if request.out.exists() and request.out.suffix.lower() not in (".jsonl", ".json"):
         raise UserError(f"--out would overwrite {request.out}, which is not a manifest. End the name with .jsonl.")
 
 
-def _read_annotations(request: Request, videos: FileIndex | None) -> Annotations:
+def _read_annotations(request: Request, videos: VideoIndex | None) -> Annotations:
     sources = read_sources(request.annotations, request.out)
     match request.dataset:
         case "msvd":
@@ -79,11 +101,19 @@ def _read_annotations(request: Request, videos: FileIndex | None) -> Annotations
         case "youcook2":
             return youcook2.read(sources)
         case "custom":
-            return custom.read(sources, request.val_share, request.test_share, request.seed)
+            names = custom.Names(request.video_column, request.caption_columns)
+            draw = custom.Draw(request.val_share, request.test_share, request.seed)
+            return custom.read(sources, names, draw, _stems(request, videos), request.skip_bad)
     raise UserError(f"there is no data set called {request.dataset!r}. Use msvd, msrvtt, youcook2 or custom.")
 
 
-def _match(request: Request, entries: list[Entry], videos: FileIndex | None) -> media.Matched:
+def _stems(request: Request, videos: VideoIndex | None) -> set[str]:
+    if request.features and request.features.is_dir():
+        return {without_extension(stem) for stem in FileIndex.under(request.features, {".npy"}).stems}
+    return videos.stems if videos else set()
+
+
+def _match(request: Request, entries: list[Entry], videos: VideoIndex | None) -> media.Matched:
     feature_folder = request.out.absolute().with_name(f"{request.out.stem}-features")
     if request.features:
         return media.match_features(entries, request.features, feature_folder, request.skip_bad)

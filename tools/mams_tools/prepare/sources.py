@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from mams_patches.data.fields import split_named
+from mams_patches.data.fields import VIDEO_SUFFIXES, split_named
 from mams_patches.data.limits import MAX_ARCHIVE_MEMBERS, MAX_TEXT_BYTES, MIB
 from mams_patches.data.text_files import TextFile, read_bytes
 from mams_patches.data.video.finding import files_under
@@ -17,7 +17,10 @@ from mams_patches.errors import UserError
 _SUFFIXES = {".csv", ".tsv", ".txt", ".json", ".jsonl", ".pickle", ".pkl"}
 _SPREADSHEETS = {".xls", ".xlsx", ".ods", ".numbers"}
 # What the published archives hold beside annotations.
-_NOT_ANNOTATIONS = re.compile(r"readme.*|licen[cs]e.*|category\.txt|label_foodtype\.csv|.*feature.*\.(pickle|pkl)")
+_NOT_ANNOTATIONS = re.compile(
+    r"readme.*|licen[cs]e.*|category\.txt|label_foodtype\.csv|.*feature.*\.(pickle|pkl)"
+    r"|dataset_infos?\.json|\d+_stats\.json|charades_v1_\w*(classes|mapping)\.txt"
+)
 
 
 @dataclass(frozen=True)
@@ -55,11 +58,13 @@ def read_sources(paths: Sequence[Path], out: Path) -> Iterator[Source]:
             seen.add(path.resolve())
             if path.suffix.lower() in _SPREADSHEETS:
                 raise UserError(f"{path} is a spreadsheet. Save it as CSV.")
+            if path.suffix.lower() in (".parquet", ".arrow"):
+                raise UserError(f"{path} is a binary table. Save it as JSON Lines or CSV.")
             yield from _members(path) if path.suffix.lower() == ".zip" else [Source(str(path), read_bytes(path))]
 
 
 def _files_in(folder: Path, manifest: Path) -> list[Path]:
-    files = [path for path in files_under(folder, _SUFFIXES) if _is_annotation(path.name)]
+    files = [path for path in files_under(folder, _SUFFIXES) if _is_annotation(path.name) or _is_sidecar(path)]
     if manifest in (path.resolve() for path in files):
         raise UserError(
             f"--out would overwrite {manifest}, which is among the annotations in {folder}. "
@@ -92,6 +97,11 @@ def _members(path: Path) -> Iterator[Source]:
 def _is_annotation(name: str) -> bool:
     name = name.lower()
     return Path(name).suffix in _SUFFIXES and not name.startswith(".") and not _NOT_ANNOTATIONS.fullmatch(name)
+
+
+def _is_sidecar(path: Path) -> bool:
+    """`license_plate.txt` beside `license_plate.mp4`."""
+    return path.suffix == ".txt" and any(path.with_suffix(suffix).exists() for suffix in VIDEO_SUFFIXES)
 
 
 def _some(found: list, place: Path) -> list:

@@ -1,0 +1,112 @@
+"""From files to clips, each with its split."""
+
+import os
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+from mams_patches.errors import UserError
+from mams_tools.prepare.custom.files import File, read_files
+from mams_tools.prepare.custom.names import Names, Notes
+from mams_tools.prepare.custom.rows import RowReader
+from mams_tools.prepare.custom.splitting import Draw, split_in_folders, splits_in_paths, videofolder_split
+from mams_tools.prepare.entries import Annotations, Entry, Splits, video_name
+from mams_tools.prepare.sources import Source, split_in_name
+
+Read = list[tuple[File, list[Entry]]]
+
+
+def read(sources: Iterable[Source], names: Names, draw: Draw, stems: Collection[str], skip_bad: bool) -> Annotations:
+    notes = Notes()
+    files, reader = read_files(list(sources), names, stems, notes), RowReader(names, notes, skip_bad)
+    found = [(file, reader.entries(file.rows)) for file in files.described]
+    rows = [row for _, entries in found for row in entries]
+    _restore_whole_numbers(rows)
+    _tell_namesakes_apart(found)
+    _split_by_file(found, reader.like_splits, bool(files.listed))
+    splits = Splits()
+    for row in rows:
+        splits.put(row.video, row.split, row.where)
+    for video, split, where in files.listed:
+        splits.put(video_name(video, where), split, where)
+    entries = _merge_rows(rows)
+    captioned = [entry for entry in entries if entry.captions]
+    videos = {entry.video for entry in captioned}
+    stated = splits.by_video or splits_in_paths(videos)
+    by_video = stated or draw.splits(videos)
+    for entry in captioned:
+        if entry.video not in by_video:
+            raise UserError(f"{entry.where}: {entry.video} has no split, though others do. Give all one, or none.")
+        entry.split = by_video[entry.video]
+    lines = notes.lines() + ([] if stated else reader.like_splits.lines())
+    return Annotations(entries, bad=reader.bad, notes=lines, is_drawn=not stated)
+
+
+def _split_by_file(found: Read, unused: Notes, has_lists: bool) -> None:
+    """Rows without a split take that of their file's name or folder."""
+    named = [(not file.is_sidecar and split_in_name(file.name)) or split_in_folders(file.folder) for file, _ in found]
+    # A lone `test.csv` is more likely someone's trial than a test split.
+    are_splits = (len(found) > 1 or has_lists) and all(named)
+    for (file, entries), split in zip(found, named, strict=True):
+        stated = split if are_splits else videofolder_split(file.name)
+        if split and not stated:
+            unused.add(
+                file.name,
+                f"its name says {split}, but the splits are drawn at random. "
+                "To keep them, add a `split` column, or give several files that are all named after splits.",
+            )
+        if are_splits and split_in_name(file.name) and not file.is_sidecar:
+            takers = entries
+        else:  # a folder yields to a column, even to one that is filled once for each video
+            own = {entry.video for entry in entries if entry.split}
+            takers = [entry for entry in entries if entry.video not in own]
+        for entry in takers:
+            entry.split = entry.split or stated
+
+
+def _tell_namesakes_apart(found: Read) -> None:
+    """`train/metadata.csv` and `test/metadata.csv` may each lie beside a `1.mp4` of their own."""
+    folders = defaultdict(set)
+    for file, entries in found:
+        for entry in entries:
+            folders[entry.video].add(file.folder)
+    for file, entries in found:
+        for entry in entries:
+            if file.folder and len(folders[entry.video]) > 1 and _lies_beside(entry, file):
+                name = f"{file.folder}/{entry.video}"
+                entry.id, entry.video = name if entry.id == entry.video else entry.id, name
+
+
+def _lies_beside(entry: Entry, file: File) -> bool:
+    written = Path(entry.written)
+    is_below = not written.is_absolute() and ".." not in written.parts
+    return is_below and os.access(Path(file.name).parent / written, os.F_OK)
+
+
+def _restore_whole_numbers(rows: list[Entry]) -> None:
+    """pandas writes the ids 1, 2, 3 as 1.0, 2.0, 3.0 once their column has a gap."""
+    for attribute in ("id", "video"):
+        if all(re.fullmatch(r"\d+[.,]0+", getattr(row, attribute)) for row in rows):
+            for row in rows:
+                setattr(row, attribute, re.split("[.,]", getattr(row, attribute))[0])
+
+
+def _merge_rows(rows: list[Entry]) -> list[Entry]:
+    """Rows with one video and segment are one clip. An `id` column names it unless it numbers the rows."""
+    clips: dict[tuple[str, float, float | None], Entry] = {}
+    ids_name_clips = True
+    for row in rows:
+        clip = clips.setdefault((row.video, row.start or 0, row.end), row)
+        if clip is not row:
+            ids_name_clips = ids_name_clips and clip.id == row.id
+            clip.captions += row.captions
+            clip.transcript = clip.transcript or row.transcript
+    entries = list(clips.values())
+    if not ids_name_clips or len({entry.id for entry in entries}) < len(entries):
+        numbered = len({entry.video for entry in entries}) < len(entries)
+        seen: Counter[str] = Counter()
+        for entry in entries:
+            entry.id = f"{entry.video}_{seen[entry.video]}" if numbered else entry.video
+            seen[entry.video] += 1
+    return entries
