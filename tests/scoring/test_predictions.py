@@ -13,6 +13,7 @@ SHAPES = {
     "csv": 'video_id,caption\n-dog,"- A dog, running"\ncat,\n',
     "tsv": "Video\tPrediction\n-dog.mp4\t['- A dog, running']\ncat.mp4\t\n",
     "guarded csv": "id,video,caption,start,end\n'-dog.mp4,'-dog.mp4,\"'- A dog, running\",,\ncat.mp4,cat.mp4,,,\n",
+    "csv of paths": 'video,start,end,caption,module\n./-dog.mp4,,,"\'- A dog, running",small\ncat.mp4,,,,large\n',
     "map of text": CAPTIONS,
     "map of lists": {name: [text] for name, text in CAPTIONS.items()},
     "map of objects": {name: {"caption": text} for name, text in CAPTIONS.items()},

@@ -62,6 +62,7 @@ WHOLE = {
     "numpy list": table(["video", "captions"], ["dog", np.array([DOG, WET])], ["cat", repr(np.array([CAT]))]),
     "wrapped numpy list": table(["video", "caption"], ["dog", f"[{DOG!r}\n {WET!r}]"], ["cat", [np.str_(CAT)]]),
     "tuple with a gap": table(["video", "caption"], ["dog", (DOG, WET)], ["cat", [CAT, float("nan")]]),
+    "word processor": table(["video", "caption"], ["dog", f"[‘{DOG}’, “{WET}”]"], ["cat", f"[\xa0{CAT!r}]"]),
     "numbered columns": table(["video_id", 0, 1], ["dog", DOG, WET], ["cat", CAT, ""]),
     "prompt": table(["video", "prompt"], ["dog", DOG], ["dog", WET], ["cat", CAT]),
     "webvid": table(["videoid", "name", "page_dir"], ["dog", DOG, 1], ["dog", WET, 1], ["cat", CAT, 2]),
@@ -237,6 +238,15 @@ def test_what_is_not_used_is_named(prepare, files, note):
 def test_videos_may_be_called_as_splits_are(prepare):
     clips = prepare({"c.json": {"train": ["A train passes"], "test1": {"caption": DOG}, "data": [CAT]}})
     assert [(clip.id, *clip.captions) for clip in clips] == [("train", "A train passes"), ("test1", DOG), ("data", CAT)]
+
+
+def test_a_csv_of_our_captions_loses_its_guard(prepare):
+    [clip] = prepare({"c.csv": "video,start,end,caption,module,times\n./-a.mp4,,,'-5 degrees,small,0.5"})
+    assert (clip.id, clip.captions) == ("-a", ("-5 degrees",))
+
+
+def test_an_id_with_grouped_digits_finds_its_file(prepare):
+    assert list(found(prepare({"c.csv": 'videoid,name\n"70,001",Words', "70001.mp4": VIDEO}))) == ["70001.mp4"]
 
 
 def test_activitynet_with_two_validation_files(prepare):

@@ -7,21 +7,27 @@ import warnings
 from contextlib import suppress
 from typing import Any
 
-from mams_patches.data.fields import quoted
+from mams_patches.data.fields import collapse_whitespace, quoted
 from mams_patches.errors import UserError
 
 _STRING = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
 _NUMPY = re.compile(rf"({_STRING})|\b(?:np\.\w+|array|list)(?=\()|,\s*dtype=[^)]*|\b(nan)\b")
 _ITEM_END = re.compile(rf"""({_STRING}|[\d.\])}}])(\s+(?=['"\[({{\d.]))?""")
-_LIST = re.compile(r"\[.*\]|(?:array)?\(.*\)", re.DOTALL)
+_LIST = re.compile(r"\[.*\]|(?:array)?\(.*\)")
 _QUOTED_ITEMS = re.compile(r"""\[\s*['"].*['"],\s*['"]""")
+_CURLY_LIST = re.compile(r"\[[‘’“”](.*)['\"’”]\]")  # as a word processor leaves it
+_CURLY_COMMA = re.compile(r"['\"’”], ?['\"‘’“”]")
 _RANGE = re.compile(r"(\d[\d:.,]*)\s*(?:-+>?|–|~|to)\s*(\d[\d:.,]*)")
 
 
 def listed(value: Any, where: str) -> Any:
     """The list that JSON, Python or NumPy printed as this text. Any other value comes back as it is."""
-    if not isinstance(value, str) or not _LIST.fullmatch(text := value.strip()):
+    if not isinstance(value, str) or not ("[" in value or "(" in value):
         return value
+    if not _LIST.fullmatch(text := collapse_whitespace(value)):
+        return value
+    if (curly := _CURLY_LIST.fullmatch(text)) and len(items := _CURLY_COMMA.split(curly[1])) > 1:
+        return items
     if not isinstance(items := _literal(text), list | tuple):
         if _QUOTED_ITEMS.match(text):
             raise UserError(f"{where}: the list {quoted(text)} cannot be read. Mend its quotes, or write it as JSON.")
@@ -34,7 +40,7 @@ def listed(value: Any, where: str) -> Any:
 def _literal(text: str) -> Any:
     with suppress(ValueError, RecursionError):
         return json.loads(text, strict=False)
-    text = _NUMPY.sub(lambda found: found[1] or ("None" if found[2] else ""), text.replace("\n", " "))
+    text = _NUMPY.sub(lambda found: found[1] or ("None" if found[2] else ""), text)
     # NumPy prints no commas, and Python would join its neighbouring strings into one.
     text = _ITEM_END.sub(lambda found: found[1] + ("," if found[2] else ""), text)
     with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError), warnings.catch_warnings():

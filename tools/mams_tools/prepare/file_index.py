@@ -1,5 +1,6 @@
 """Finding the file that an annotation means."""
 
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Iterable
@@ -65,8 +66,10 @@ def _endings(parts: tuple[str, ...]) -> list[str]:
 
 
 def _loosely(name: str) -> str:
-    """Spreadsheets drop the zeros in front of a number, and macOS spells accents its own way.
+    """Spreadsheets drop the zeros in front of a number or group its digits, and macOS spells accents its own way.
 
     Case is kept, because YouTube ids and so file names can differ by case alone.
     """
+    if re.fullmatch(r"\d{1,3}([,\s]\d{3})+", name):  # not with points: `7.100` is a common name for a clip
+        name = re.sub(r"\D", "", name)
     return name.lstrip("0") or "0" if name.isdecimal() else unicodedata.normalize("NFC", name)

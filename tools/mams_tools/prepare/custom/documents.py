@@ -41,10 +41,10 @@ class Documents:
     def rows(self, file: TextFile, video: str | None = None) -> Iterator[Row]:
         """`video` is the one that the file lies beside."""
         records = file.json_records()
-        if len(records) == 1 and isinstance(whole := records[0][1], dict):
-            if not self._is_row(fields.parse_object(whole, file.name), file, video):
-                yield from self._of_document(whole, file.name, None)
-                return
+        whole = records[0][1] if len(records) == 1 else None
+        if isinstance(whole, dict) and not self._is_row(fields.parse_object(whole, file.name), file, video):
+            yield from self._of_document(whole, file.name, None)
+            return
         for where, record in records:
             cells = fields.parse_object(record, where)
             yield Row(where, {"id": video} | cells if video and cells.keys().isdisjoint(VIDEO) else cells)

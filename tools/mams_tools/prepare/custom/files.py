@@ -102,7 +102,7 @@ def _holds_frames(folder: Path) -> bool:
 
 def _table_rows(table: Table) -> Iterator[Row]:
     columns = tuple(table.columns)
-    is_ours = {"module", "frames"} <= set(columns)  # written by `mams caption`
+    is_ours = {"module", "times"} <= set(columns)  # written by `mams caption`
     return (Row(where, unguarded(cells) if is_ours else cells, columns) for where, cells in table.rows())
 
 
