@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 _READER_VERSION = 2  # raise it when the reader would give other pixels for the same file
 _CHECKED_FRAMES, _CHECKED_SIZE = 4, 16
+_NAMED = 10  # bad videos that get a line of their own; the caller gives the count
 
 
 class FrameCache:
@@ -92,8 +93,9 @@ def for_each_video(
                         raise BadVideo(
                             error.path, error.reason, "Mend it, or pass --skip-bad to leave it out."
                         ) from None
-                    log.warning("Skipping %s: %s %s.", clip.id, error.path, error.reason)
                     bad.append(clip)
+                    if len(bad) <= _NAMED:
+                        log.warning("Skipping %s: %s %s.", clip.id, error.path, error.reason)
     finally:
         pool.shutdown(cancel_futures=True)
     return bad

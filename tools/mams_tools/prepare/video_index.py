@@ -4,14 +4,11 @@ from collections import Counter
 from functools import cached_property
 from pathlib import Path
 
-from PIL import Image
-
 from mams_patches.data.fields import ANIMATION_SUFFIXES, COMMON_VIDEO_SUFFIXES, VIDEO_SUFFIXES
 from mams_patches.data.video.finding import files_under
+from mams_patches.data.video.images import FRAME_SUFFIXES, is_video
 from mams_tools.prepare.entries import Entry
 from mams_tools.prepare.file_index import FileIndex
-
-PICTURE_SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", *ANIMATION_SUFFIXES}
 
 
 class VideoIndex:
@@ -29,25 +26,15 @@ class VideoIndex:
         if path := self._common.find(entry, *names):
             return path
         found = (index.find(entry, *names) for index in self._others)
-        return next((path for path in found if path and not _is_still(path)), None)
+        return next((path for path in found if path and (path.is_dir() or is_video(path))), None)
 
     @cached_property
     def _others(self) -> list[FileIndex]:
         rare = VIDEO_SUFFIXES - COMMON_VIDEO_SUFFIXES
-        files = files_under(self.folder, rare | PICTURE_SUFFIXES)
-        pictures = Counter(path.parent for path in files if path.suffix.lower() in PICTURE_SUFFIXES)
+        files = files_under(self.folder, rare | FRAME_SUFFIXES | ANIMATION_SUFFIXES)
+        pictures = Counter(path.parent for path in files if path.suffix.lower() in FRAME_SUFFIXES)
         return [
             FileIndex(self.folder, [path for path in files if path.suffix.lower() in rare]),
             FileIndex(self.folder, [path for path in files if path.suffix.lower() in ANIMATION_SUFFIXES]),
             FileIndex(self.folder, [path for path, count in pictures.items() if count > 1 and path != self.folder]),
         ]
-
-
-def _is_still(path: Path) -> bool:
-    if path.suffix.lower() not in ANIMATION_SUFFIXES or path.is_dir():
-        return False
-    try:
-        with Image.open(path) as picture:
-            return not getattr(picture, "is_animated", False)
-    except (OSError, Image.DecompressionBombError):
-        return False  # the check of the videos says what is wrong with it

@@ -5,10 +5,9 @@ import re
 from collections import Counter
 from pathlib import Path
 
-from mams_patches.data.fields import VIDEO_SUFFIXES
+from mams_patches.data.fields import ANIMATION_SUFFIXES, VIDEO_SUFFIXES
 from mams_patches.data.video.container import BadVideo
 
-ANIMATION_SUFFIXES = frozenset({".apng", ".avif", ".avifs", ".png", ".webp"})
 FRAME_SUFFIXES = frozenset({".avif", ".bmp", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"})
 _NUMBER = re.compile(r"(\d+)")
 
@@ -69,9 +68,7 @@ def frame_files(folder: Path) -> list[Path]:
     in_series = [frame for frame in frames if series[_series(frame)] > 1]
     frames = in_series if 2 * len(in_series) >= len(frames) else frames
     first_of_kind = {frame.suffix: frame for frame in reversed(frames)}.values()
-    videos = [file for file in files if file.suffix.lower() in VIDEO_SUFFIXES] + list(
-        filter(is_animation, first_of_kind)
-    )
+    videos = [*(file for file in files if file.suffix.lower() in VIDEO_SUFFIXES), *filter(is_animation, first_of_kind)]
     if videos:
         cure = "Name one video, or give frames a folder of their own."
         raise BadVideo(folder, f"holds videos, such as {videos[0].name}", cure)

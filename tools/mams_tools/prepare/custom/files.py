@@ -12,12 +12,12 @@ from mams_patches.data import fields
 from mams_patches.data.cells import unguarded
 from mams_patches.data.tables import Table, find_table
 from mams_patches.data.text_files import TextFile
+from mams_patches.data.video.images import FRAME_SUFFIXES
 from mams_patches.errors import UserError
 from mams_tools.prepare.custom.documents import Documents
 from mams_tools.prepare.custom.names import Names, Notes, Row
 from mams_tools.prepare.custom.splitting import named_split, own_folders
 from mams_tools.prepare.sources import Source, split_in_name
-from mams_tools.prepare.video_index import PICTURE_SUFFIXES
 
 _TIMED_LINE = re.compile(r"(\S+)\s+([\d.]+)\s+([\d.]+)\s*##(.*)")  # Charades-STA
 _VIDEO_LISTS = {"video", "videos", "paths", "files"}
@@ -97,7 +97,7 @@ def _stems_in(folder: Path) -> set[str]:
 def _holds_frames(folder: Path) -> bool:
     _, _, files = next(os.walk(folder), ("", [], []))
     suffixes = {Path(name).suffix.lower() for name in files}
-    return bool(suffixes & PICTURE_SUFFIXES) and not suffixes & fields.VIDEO_SUFFIXES and not named_split(folder.name)
+    return bool(suffixes & FRAME_SUFFIXES) and not suffixes & fields.VIDEO_SUFFIXES and not named_split(folder.name)
 
 
 def _table_rows(table: Table) -> Iterator[Row]:
