@@ -4,7 +4,9 @@ import sys
 
 import pytest
 
+from mams_patches.backbone import describe_backbone
 from mams_tools import cli
+from mams_tools.reproduce.catalog import catalog
 
 
 @pytest.fixture
@@ -21,6 +23,17 @@ def command(monkeypatch, capsys):
         return (json.loads(out) if "--json" in arguments and out else out), errors
 
     return run
+
+
+@pytest.fixture
+def glances(monkeypatch):
+    """`glances("univl")` lets that backbone train with mams-glance, and none of the others."""
+
+    def choose(*names):
+        for name in catalog().backbones:
+            monkeypatch.setattr(type(describe_backbone(name)), "glances", name in names)
+
+    return choose
 
 
 @pytest.fixture

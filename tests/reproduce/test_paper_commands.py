@@ -4,13 +4,15 @@ import importlib
 import json
 import re
 import shlex
+import sys
 from types import SimpleNamespace
 
 import pytest
 from ruamel.yaml import YAML
 
 from mams_core import MamsConfig
-from mams_patches.backbone import load_backbone
+from mams_patches.backbone import describe_backbone, load_backbone
+from mams_patches.hooks import Hooks
 from mams_patches.injection import flags
 from mams_patches.injection.script import loaded_script
 from mams_patches.mplug2.script import flags as script_flags
@@ -77,20 +79,28 @@ def check_method(name, plan, args, main_method="mams"):
         "mams-within-only": ("mams", {"cross_weight": 0}),
         "mams-cross-only": ("mams", {"within_weight": 0}),
         "mams-gradient-free": ("mams", {"gradient_based": False}),
+        "mams-glance-even": ("mams-glance", {"glance_selection": "even"}),
         "random-frames": (main_method, {"random_frames": True}),
     }.get(variant, (variant, {}))
-    share = 0.19 if plan.settings.dataset == "msrvtt" and method != "mams-learned" else 0.5
+    share = 0.19 if plan.settings.dataset == "msrvtt" and method in ("mams", "mams-adaptive") else 0.5
     assert flags.config_from(args) == MamsConfig.for_method(method, small_share=share, **changes)
+
+
+def glance_runs(name):
+    return ["mams-glance", "mams-glance-even"] * describe_backbone(name).glances
 
 
 def differences(ours, theirs):
     return {key for key in ours.keys() & theirs.keys() if ours[key] != theirs[key] and not key.startswith("mams_")}
 
 
-def swinbert_parsed(checkout, script, arguments):
-    with loaded_script(checkout, script, arguments, main=False) as loaded:
-        loaded.shared_configs.shared_video_captioning_config()
-        return loaded.get_custom_args(loaded.shared_configs)
+def swinbert_parsed(loaded, arguments):
+    """Loading the script takes half a second, so one load serves all commands, each with a parser of its own."""
+    with Hooks() as hooks:
+        hooks.replace(sys, "argv", [sys.argv[0], *arguments])
+        configs = type(loaded.shared_configs)()
+        configs.shared_video_captioning_config()
+        return loaded.get_custom_args(configs)
 
 
 def test_swinbert(commands):
@@ -100,13 +110,16 @@ def test_swinbert(commands):
     elsewhere = {"max_img_seq_length", "kinetics", "seed", "evaluate_during_training", "restore_ratio"}
     engine = {"mixed_precision_method", "deepspeed_fp16", "zero_opt_stage", "amp_opt_level"}
     readme, count = {}, 0
-    for name, plan, start in commands("swinbert"):
-        checkout, script, arguments = started_with(start)
-        ours, settings = swinbert_parsed(checkout, script, arguments), plan.settings
-        if settings.dataset not in readme:
-            heading = {"msvd": "MSVD", "msrvtt": "MSRVTT", "youcook2": "YouCook2"}[settings.dataset]
+    runs = [(name, plan, started_with(start)) for name, plan, start in commands("swinbert")]
+    ((checkout, script),) = {started[:2] for _, _, started in runs}
+    with loaded_script(checkout, script, [], main=False) as loaded:
+        for dataset, heading in {"msvd": "MSVD", "msrvtt": "MSRVTT", "youcook2": "YouCook2"}.items():
             words, _ = readme_command(checkout, "## Training", f"### {heading}")
-            readme[settings.dataset] = swinbert_parsed(checkout, words[0], words[1:])
+            assert checkout / words[0] == checkout / script
+            readme[dataset] = swinbert_parsed(loaded, words[1:])
+        runs = [(name, plan, swinbert_parsed(loaded, started[2])) for name, plan, started in runs]
+    for name, plan, ours in runs:
+        settings = plan.settings
         theirs, own = readme[settings.dataset], set()
         if frames := re.search(r"no-mask-(\d+)-frames", name):
             assert (ours.max_num_frames, ours.learn_mask_enabled) == (int(frames[1]), False)
@@ -124,7 +137,7 @@ def test_swinbert(commands):
         assert (settings.engine, settings.zero_stage, settings.precision) == ("deepspeed", 0, "fp16")
         check_method(name, plan, ours)
         count += 1
-    assert count == 28 + 3 * 3
+    assert count == 28 + 3 * (3 + len(glance_runs("swinbert")))
 
 
 def test_univl(commands):
@@ -141,7 +154,7 @@ def test_univl(commands):
         check_method(name, plan, ours)
         frames[name.split("-", 2)[2].rsplit("-", 2)[0]] = ours.max_frames
         assert plan.mams is None or plan.mams.small_slots(ours.max_frames) == (16,)
-    with_mams = dict.fromkeys(["mams", "random-frames", "mams-learned"], 32)
+    with_mams = dict.fromkeys(["mams", "random-frames", "mams-learned", *glance_runs("univl")], 32)
     assert frames == {"baseline": theirs.max_frames, "baseline-32-frames": 32, "even-frames": 16, **with_mams}
 
 
@@ -159,7 +172,7 @@ def test_mplug2(commands, monkeypatch):
     monkeypatch.setattr(script_flags, "parse_args", parse_and_stop)
     places = {"config", "output_dir", "checkpoint", "text_encoder", "text_decoder", "bert_config"}
     places |= {"train_file", "test_file", "video_root"}
-    count = 0
+    upstreams, count = {}, 0
     for name, plan, start in commands("mplug2"):
         # Its configuration files last only as long as the script.
         monkeypatch.setattr(
@@ -168,9 +181,9 @@ def test_mplug2(commands, monkeypatch):
         (checkout, script, *_), (ours, config, bert) = started_with(start)
         text = (checkout / "scripts" / "run_videocaption.sh").read_text()
         words = shlex.split(text.split(script)[1].split("2>&1")[0].replace("\\\n", " "))
-        theirs, published, published_bert = parse(
-            checkout, script, [w.replace("msrvtt", plan.settings.dataset) for w in words]
-        )
+        if (dataset := plan.settings.dataset) not in upstreams:
+            upstreams[dataset] = parse(checkout, script, [word.replace("msrvtt", dataset) for word in words])
+        theirs, published, published_bert = upstreams[dataset]
 
         assert differences(vars(ours), vars(theirs)) - places == {"seed", "do_amp"}, name
         assert (plan.settings.precision, plan.settings.nproc) == ("fp16", int(re.search(r"GPU_NUM=(\d+)", text)[1]))
@@ -183,4 +196,4 @@ def test_mplug2(commands, monkeypatch):
         assert ours.checkpoint == "mPLUG2_Pretrain.pth"
         check_method(name, plan, ours, "mams-adaptive")
         count += 1
-    assert count == 2 * 5
+    assert count == 2 * (5 + len(glance_runs("mplug2")))

@@ -73,7 +73,8 @@ def test_one_data_set_needs_and_reports_no_other(command, tmp_path):
     assert {row["dataset"] for table in tables.values() for row in table["rows"]} == {"msrvtt"}
 
 
-def test_controls_seeds_and_a_sweep(tmp_path):
+def test_controls_seeds_and_a_sweep(tmp_path, glances):
+    glances()
     study = Study(Options(tmp_path, [2], "paper", seeds=2, controls=True, backbones=["univl"], sweep=[1, 0.1]))
     rows = {row.variant: row for row in study.tables[2]}
     frames = {name: row.plan.settings.frames for name, row in rows.items() if row.plan.mams is None}
@@ -124,10 +125,25 @@ def test_rows_that_come_to_one_configuration_share_a_run(tmp_path):
     assert len(names(tmp_path, controls=True, settings={"frames": 32})) == len(names(tmp_path, controls=True)) - 1
 
 
-def test_a_setting_passes_the_rows_by_that_have_no_use_for_it(tmp_path):
-    study = Study(Options(tmp_path, [2], "tiny", controls=True, backbones=["univl"], settings={"small_share": 0.3}))
+def test_a_setting_passes_the_rows_by_that_have_no_use_for_it(tmp_path, glances):
+    glances("univl")
+    settings = {"small_share": 0.3, "coverage": 0.7}
+    study = Study(Options(tmp_path, [2], "tiny", controls=True, backbones=["univl"], settings=settings))
     shares = {job.plan.method: job.plan.mams and job.plan.mams.small_share for job in study.jobs}
-    assert shares == {"baseline": None, "mams": 0.3, "mams-learned": 0.5}
+    assert shares == {"baseline": None, "mams": 0.3, "mams-learned": 0.5, "mams-glance": 0.5}
+    assert {job.plan.method for job in study.jobs if job.plan.mams and job.plan.mams.coverage == 0.7} == {"mams-glance"}
+
+
+def test_the_backbones_that_glance_get_its_rows_at_their_threshold_and_at_the_papers_share(tmp_path, glances):
+    glances("mplug2")
+    table = Study(Options(tmp_path, [1], "paper", controls=True)).tables[1]
+    rows = [row for row in table if row.plan.method == "mams-glance"]
+    assert {row.backbone for row in rows} == {"mplug2"}
+    assert [(row.plan.mams.glance_selection, row.share) for row in rows] == [
+        (selection, share) for share in (None, 0.5, None, 0.19) for selection in ("cover", "even")
+    ]
+    assert [row.jobs for row in rows[4:6]] == [row.jobs for row in rows[6:]]
+    assert rows[4].all_jobs[0].captions == {("test", "auto"), ("test", "share=0.19")}
 
 
 def test_runs_at_once_get_their_own_gpus_or_are_refused(command, monkeypatch, tmp_path):
@@ -222,6 +238,9 @@ def test_checkout_takes_a_folder_of_checkouts_or_one_by_name(tmp_path):
         (["--sbatch=partition=a"], "without --slurm"),
         (["--slurm", "--sbatch=comment=a\nrm x"], "on one line"),
         (["--slurm", "--sbatch=time=1:00:00"], "whole minutes"),
+        (["--slurm", "--sbatch=cpus-per-task=many"], "whole cores"),
+        (["--slurm", "--sbatch=time=5", "--sbatch=signal=300"], "leaves none"),
+        (["--set=coverage=0.5"], "mams-glance rows"),
         (["--report-only", "--dry-run"], "give only one"),
         ([], "was not made by `mams reproduce`"),
     ],

@@ -9,8 +9,10 @@ from dataclasses import replace
 import pytest
 
 from mams_patches.data.manifest import read_manifest, write_manifest
+from mams_patches.errors import UserError
 from mams_patches.files import write_json, write_json_lines
-from mams_patches.scoring import compare, score
+from mams_patches.scoring import compare, ptb_tokenizer, score
+from mams_tools.reproduce import session
 from mams_tools.reproduce.options import Options
 from mams_tools.reproduce.report.outcomes import routed_at_random
 from mams_tools.reproduce.report.sections import REHEARSAL
@@ -203,6 +205,57 @@ def test_figure_4_lists_the_wins_of_16_frames_and_users_text_stays_text(study, c
     assert r"{\textbackslash}input\{y\} 100\% [a](b) *z* U+8996" in written[".tex"]
     assert (made.options.out / "report-7-table-7.png").read_bytes().startswith(b"\x89PNG")
     assert json.loads(report.files[-1].read_text())["tables"].keys() == {"7"}
+
+
+def test_the_glance_stands_beside_even_frames_with_the_frames_that_it_encoded(study, clips, glances):
+    glances("swinbert")
+    made = study(4, controls=True)
+    for variant, routing, small in (("mams-glance", "auto", 4), ("mams-glance, even, share", "share=0.5", 8)):
+        rows = [
+            {"id": clip.id, "caption": WRONG, "module": module, "frames": list(range(frames))}
+            for clip, (module, frames) in zip(clips[20:], [("small", 16)] * small + [("large", 32)] * 16, strict=False)
+        ]
+        write_json_lines(jobs_of(made, variant)[0].predictions_file("test", routing), rows)
+    report = write_report(made)
+    variants = [row["variant"] for row in report.tables["4"]["rows"] if row["dataset"] == "msvd"][-4:]
+    assert [cell(report, variant, "encoded_frames")["ours"] for variant in variants] == [28, None, None, 24]
+    assert re.search(r"Small, % +\| +Frames encoded", report.markdown)
+    assert re.search(r"mams-glance, evenly spaced, for 50% small +\| ours .*\| +50 \| +24\.0 \|", report.markdown)
+
+
+def test_the_report_states_partial_data(study):
+    report = write_report(study(4, allow_partial=True))
+    for text in texts(report).values():
+        assert "16 of the 1,200 train clips" in text
+    assert "MSVD is partial (--allow-partial)" in report.markdown
+
+
+def test_no_score_outlives_its_references_or_its_predictions(study, clips, caplog):
+    made = study(4)
+    finish(jobs_of(made, "baseline")[0], range(6))
+    first = cell(write_report(made), "baseline", "cider")["ours"]
+    finish(jobs_of(made, "baseline")[0], range(9))
+    assert cell(write_report(made), "baseline", "cider")["ours"] > first
+
+    clips[-1] = replace(clips[-1], captions=(WRONG,))
+    later = study(3)
+    with pytest.raises(UserError, match=r"test clips of .* changed"):
+        session.report(made, {})
+    assert cell(write_report(later), "baseline", "cider")["ours"] is None
+    assert "report-4.* was made from other clips or captions" in caplog.text
+
+
+def test_a_gain_never_compares_two_tokenizers(study, monkeypatch):
+    made = study(4)
+    finish(jobs_of(made, "baseline")[0], range(6))
+    with monkeypatch.context() as patch:  # An earlier report, where another tokenizer ran and METEOR gave no note.
+        patch.setattr(ptb_tokenizer, "tokenize", lambda captions: [caption[:5] for caption in captions])
+        patch.setattr("mams_tools.reproduce.report.scores.METRICS", ("bleu4", "rouge_l", "cider"))
+        write_report(made)
+    finish(jobs_of(made, "mams")[0], range(6), wrong=WRONG.upper())  # the same, once it is tokenized
+    report = write_report(made)
+    assert cell(report, "mams", "cider")["gain"] == 0
+    assert "Python tokenizer stands in" in report.markdown
 
 
 def test_damaged_scores_are_computed_again(study):

@@ -8,13 +8,21 @@ import signal
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
 import pytest
 
+from mams_patches.backbone import describe_backbone
+from mams_patches.data.manifest import read_manifest, write_manifest
+from mams_patches.models.options import Routing
 from mams_patches.runs.checkpoints import chosen_checkpoint
 from mams_patches.runs.folder import open_run
+from mams_tools.reproduce.options import Options
+from mams_tools.reproduce.report.writing import write_report
+from mams_tools.reproduce.running.worker import work
+from mams_tools.reproduce.study import Study
 from support.backbones import checkout_or_skip, micro
 from support.runs import assert_same_weights, evaluate, train, weights_of
 
@@ -72,6 +80,40 @@ def test_it_survives_a_kill_and_a_failed_run_and_then_trains_nothing(command, ma
         assert expected > 0
 
 
+def test_the_glances_rows_hold_what_evaluate_gives(manifests, tmp_path, without_java):
+    if not describe_backbone("univl").glances:
+        pytest.skip("UniVL cannot train with mams-glance")
+    settings = micro("univl").settings | {"steps": 2, "coverage": 1.0}
+    data = {"youcook2": [manifests("features")]}
+    study = Study(Options(tmp_path, [2], "tiny", controls=True, backbones=["univl"], data=data, settings=settings))
+    (job,) = next(row for row in study.tables[2] if row.variant == "mams-glance").all_jobs
+    work(job, with_timing=False)
+    report = write_report(study)
+    rows = {
+        row["variant"]: {cell["measure"]: cell["ours"] for cell in row["cells"]} for row in report.tables["2"]["rows"]
+    }
+    for variant, routing in (("mams-glance", Routing()), ("mams-glance, share", Routing(small_share=0.5))):
+        expected = evaluate(open_run(job.folder), routing=routing, metrics=["cider"], tokenizer="none")
+        assert rows[variant]["encoded_frames"] == expected["mean_frames"]
+        assert rows[variant]["small_share"] == expected["small_share"]
+    assert rows["mams-glance, share"]["encoded_frames"] < rows["mams-glance"]["encoded_frames"]
+
+
+@pytest.mark.parametrize("changed", ["train", "test", "weights"])
+def test_a_waiting_job_refuses_inputs_that_changed_since_it_was_named(manifests, tmp_path, changed):
+    clips, settings = read_manifest(manifests("features")), micro("univl").settings | {"steps": 1}
+    write_manifest(manifest := tmp_path / "m.jsonl", clips)
+    (weights := tmp_path / "weights.bin").write_bytes(b"one")
+    given = {"data": {"youcook2": [manifest]}, "weights": {"univl": [weights]} if changed == "weights" else {}}
+    job = Study(Options(tmp_path, [2], "tiny", backbones=["univl"], settings=settings, **given)).jobs[0]
+    weights.write_bytes(b"other")
+    write_manifest(manifest, [replace(clip, captions=("new",)) if clip.split == changed else clip for clip in clips])
+    with pytest.raises(SystemExit):
+        work(job, with_timing=False)
+    assert "changed after the command began" in job.failure()
+    assert job.is_trained() == (changed == "test")
+
+
 @pytest.fixture
 def slurm(tmp_path, monkeypatch, without_java):
     """The folder in which sbatch keeps each script under its id, for squeue to list and a test to run."""
@@ -101,9 +143,11 @@ def test_paper_runs_ask_slurm_for_their_gpus_once(command, manifests, slurm, tmp
         "--sbatch=gres=tmp:1G",
         "--jobs=3",
         "--set=from_scratch=true",
+        "--allow-partial",
         "--json",
     )
     arguments = ("reproduce", "--table=5", *data, *options, "--out", tmp_path / "out")
+    shown = command(*arguments, "--dry-run")[0]["runs"][0]["sbatch"]
     for _ in range(2):
         result, _ = command(*arguments)
         assert result["size"] == "paper"
@@ -111,7 +155,8 @@ def test_paper_runs_ask_slurm_for_their_gpus_once(command, manifests, slurm, tmp
             ("submitted", f"1{n}") for n in range(4)
         ]
     assert len(list(slurm.iterdir())) == 4
-    for option in ("gpus-per-node=8", "cpus-per-task=88", "partition=a100", "time=1440", "comment='a; b'"):
+    assert (slurm / "10").read_text() == shown
+    for option in ("gpus-per-node=8", "cpus-per-task=32", "partition=a100", "time=1440", "comment='a; b'"):
         assert f"#SBATCH --{option}\n" in (slurm / "10").read_text()
     assert ["--dependency=afterany:10" in (slurm / f"1{n}").read_text() for n in range(4)] == [False] * 3 + [True]
 

@@ -16,11 +16,14 @@ from mams_tools.reproduce.options import Options, parse_names, parse_paths, pars
 
 log = logging.getLogger(__name__)
 Texts = list[str] | None
+_DRY_RUN_OUT = Path("runs", "reproduce")
 
 
 def reproduce(
     table: Annotated[list[str], typer.Option(metavar="N", help="1 to 7, several such as 1,3, or all.")],
-    out: Annotated[Path, typer.Option(help="The folder for the runs and the report. Give it again to go on.")],
+    out: Annotated[
+        Path | None, typer.Option(help="The folder for the runs and the report. Give it again to go on.")
+    ] = None,
     size: Annotated[Literal["tiny", "paper"] | None, typer.Option(help="Default: tiny without a GPU or Slurm.")] = None,
     data: Annotated[Texts, typer.Option(metavar="DATASET=MANIFEST", help="For msvd, msrvtt or youcook2.")] = None,
     weights: Annotated[Texts, typer.Option(metavar="BACKBONE=FILE", help="What a backbone starts from.")] = None,
@@ -35,7 +38,12 @@ def reproduce(
     nproc: Annotated[int | None, typer.Option(min=1, help="Ranks for each run; the global batch stays.")] = None,
     slurm: Annotated[bool, typer.Option("--slurm", help="Submit the runs to Slurm, and return.")] = False,
     sbatch: Annotated[Texts, typer.Option(metavar="KEY=VALUE", help="An option for sbatch.")] = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print each run's command, and what is missing.")] = False,
+    allow_partial: Annotated[
+        bool, typer.Option("--allow-partial", help="Train on less than the published data; the report says so.")
+    ] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Show the commands, scripts, GPU memory and what is missing.")
+    ] = False,
     report_only: Annotated[
         bool, typer.Option("--report-only", help="Report what has finished; train nothing.")
     ] = False,
@@ -46,6 +54,8 @@ def reproduce(
     """Train the rows of the paper's tables, and report them."""
     if report_only and dry_run:
         raise UserError("--report-only writes a report, and --dry-run writes nothing; give only one")
+    if out is None and not dry_run:
+        raise UserError("give --out FOLDER for the runs and the report; only --dry-run needs none")
     if sbatch and not slurm:
         raise UserError("--sbatch does nothing without --slurm; add that")
     asked: dict[str, Any] = {
@@ -57,38 +67,43 @@ def reproduce(
         "checkouts": checkout or (),
         "settings": parse_assignments(assignments) | ({"nproc": nproc} if nproc else {}),
         "sweep": parse_sweep(sweep),
+        "allow_partial": allow_partial,
+        "dry_run": dry_run,
     }
     with contextlib.redirect_stdout(sys.stderr):
         from mams_tools.reproduce import session
+        from mams_tools.reproduce.preview import preview
         from mams_tools.reproduce.running.local import default_at_once
-        from mams_tools.reproduce.running.slurm import parse_sbatch
+        from mams_tools.reproduce.running.resources import parse_sbatch
         from mams_tools.reproduce.study import Study
         from mams_tools.runs.planning import default_size
 
-        for_slurm = parse_sbatch(sbatch or ()) if slurm else None
-        options = Options(out.resolve(), size=size or default_size(slurm), seeds=seeds, controls=controls, **asked)
+        asked |= {"sbatch": parse_sbatch(sbatch or ()) if slurm else None, "size": size or default_size(slurm)}
+        options = Options((out or _DRY_RUN_OUT).resolve(), seeds=seeds, controls=controls, **asked)
         study = Study(options)
         at_once = jobs or (len(study.jobs) if slurm else default_at_once(options.size))
         if report_only:
             session.check_inputs(study)
-        plan = None if report_only else session.plan_only(study, at_once, for_slurm, opens_files=not dry_run)
+        plan = None if report_only else session.plan_only(study, at_once)
     if plan is not None and dry_run:
-        return _show_plan(plan, as_json)
+        return _show_plan(*preview(study, plan, at_once), as_json)
     if plan is not None and plan["missing"]:
         _refuse(plan, as_json)
     with contextlib.redirect_stdout(sys.stderr):
-        result, markdown = session.report(study, {} if report_only else session.execute(study, at_once, for_slurm))
+        result, markdown = session.report(study, {} if report_only else session.execute(study, at_once))
     _show_result(result, markdown, as_json)
 
 
-def _show_plan(plan: dict[str, Any], as_json: bool) -> None:
-    statuses = [run["status"] for run in plan["runs"]]
-    log.info(
-        "%d runs, of which %d are done; about %g GB more", len(statuses), statuses.count("done"), plan["gigabytes"]
-    )
+def _show_plan(plan: dict[str, Any], paragraphs: list[str], as_json: bool) -> None:
+    """Only the commands go to stdout, so that a shell can run them."""
+    emit(plan, "\n".join(run["command"] for run in plan["runs"]), as_json)
+    sys.stdout.flush()
+    for paragraph in () if as_json else paragraphs:
+        print(f"\n{paragraph}", file=sys.stderr)
+    done = sum(run["status"] == "done" for run in plan["runs"])
+    log.info("\n%d runs, of which %d are done; about %g GB more of disk", len(plan["runs"]), done, plan["gigabytes"])
     for problem in plan["missing"]:
         log.warning("missing: %s", problem)
-    emit(plan, "\n".join(run["command"] for run in plan["runs"]), as_json)
 
 
 def _refuse(plan: dict[str, Any], as_json: bool) -> NoReturn:

@@ -18,13 +18,21 @@ class Dataset(_Declared):
     label: str
     split: str
     """The one that has published scores."""
-    clips: int
+    counts: dict[str, int]
+    captions: int
+    published: dict[str, str]
+    """By what a backbone reads."""
+
+    @property
+    def clips(self) -> int:
+        return self.counts[self.split]
 
 
 class BackboneEntry(_Declared):
     label: str
     method: str
     weights: str
+    weights_at: str
     gigabytes: float
     paper: Settings
     generated: Settings
@@ -36,14 +44,14 @@ class Variant(_Declared):
     settings: Settings = {}
     paper: Settings = {}
     by_backbone: dict[str, Settings] = {}
-    ignores: list[str] = []
-    """Settings that its method has no use for."""
     control: bool = False
     only: str | None = None
     takes_small_frames: bool = False
     """It reads as many frames as the small module does."""
     routes_at_random: bool = False
     """It needs no run of its own, but both modules' captions."""
+    routes_by_share: bool = False
+    """It is captioned with the small share of its backbone's MAMS, in place of its own threshold."""
 
 
 class Released(_Declared):

@@ -20,7 +20,7 @@ def fingerprint(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
 
 
-def fingerprint_files(paths: Sequence[Path]) -> str:
+def fingerprint_files(paths: Sequence[Path], *, remember: bool = True) -> str:
     """Of their bytes. The cache spares a second reading of files that have not been touched."""
     record = cache_dir() / "fingerprints" / f"{fingerprint([_state(path) for path in paths])}.json"
     with contextlib.suppress(UserError, KeyError):
@@ -30,8 +30,9 @@ def fingerprint_files(paths: Sequence[Path]) -> str:
         with path.open("rb") as file:
             digests[path] = hashlib.file_digest(file, "sha256").hexdigest()
     found = fingerprint([digests[path] for path in paths])
-    with contextlib.suppress(OSError):
-        write_json(record, {"format": _FORMAT, "fingerprint": found})
+    if remember:
+        with contextlib.suppress(OSError):
+            write_json(record, {"format": _FORMAT, "fingerprint": found})
     return found
 
 

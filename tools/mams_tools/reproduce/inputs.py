@@ -1,7 +1,7 @@
 """The data, weights and checkout of a backbone. What is missing is noted, so that all of it can be listed at once."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -30,6 +30,8 @@ class Source:
     is_generated: bool = False
     is_other_data: bool = False
     """Its reported split is not the published one, by name or by size."""
+    shortfalls: tuple[str, ...] = ()
+    """Where it has less than was published."""
     problem: str | None = None
 
 
@@ -45,17 +47,27 @@ def find_source(options: Options, backbone: str, dataset: str) -> Source:
     if dataset not in options.data and options.is_rehearsal:
         names = dict.fromkeys(("train", "val", split), fingerprint(["generated", generated.VERSION, dataset]))
         return Source(dataset, generated.generated_manifest(options.out, dataset), split, names, is_generated=True)
+    published = catalog().datasets[dataset].published[describe_backbone(backbone).reads]
     if dataset not in options.data:
         cure = f"give --data {dataset}=MANIFEST from `mams prepare {dataset}`, or choose the others with --dataset"
-        problem = f"{dataset} data: {cure}"
-        return Source(dataset, Path(f"{dataset}.jsonl"), split, problem=problem)
+        return Source(dataset, Path(f"{dataset}.jsonl"), split, problem=f"{dataset} data: {cure}. {published}")
     try:
-        return _given_source(options.data[dataset], backbone, dataset)
+        return _given_source(options.data[dataset], backbone, dataset, remember=not options.dry_run)
     except (UserError, OSError) as error:
-        return Source(dataset, options.data[dataset][0], split, problem=f"{dataset} data: {error}")
+        problem = f"{dataset} data: {str(error).removesuffix('.')}. {published}"
+        return Source(dataset, options.data[dataset][0], split, problem=problem)
 
 
-def _given_source(manifests: Sequence[Path], backbone: str, dataset: str) -> Source:
+def require_unchanged(source: Source, backbone: str, splits: Sequence[str]) -> None:
+    """Days can pass after a run was named, and nothing may be kept under the name of other data."""
+    if source.is_generated or source.problem is not None:
+        return
+    found = _given_source([source.manifest], backbone, source.dataset).fingerprints
+    for split in (split for split in splits if found.get(split) != source.fingerprints.get(split)):
+        raise UserError(f"the {split} clips of {source.manifest} changed after the command began; give it again")
+
+
+def _given_source(manifests: Sequence[Path], backbone: str, dataset: str, *, remember: bool = True) -> Source:
     kind = describe_backbone(backbone).reads
     candidates = {manifest: read_manifest(manifest) for manifest in manifests}
     fitting = [manifest for manifest, clips in candidates.items() if any(getattr(clip, kind) for clip in clips)]
@@ -73,18 +85,33 @@ def _given_source(manifests: Sequence[Path], backbone: str, dataset: str) -> Sou
         if not splits[name]:
             raise UserError(f"{manifest} has no {name} clips; `mams prepare {dataset}` makes the published splits")
     used = [clip for members in splits.values() for clip in members]
+    without_them = "or prepare it again without those clips and, at paper size, add --allow-partial"
     if bare := [clip.id for clip in used if not clip.captions]:
-        raise UserError(f"{manifest} has no captions for {some_of(bare)}; add some, or remove those clips")
+        raise UserError(f"{manifest} has no captions for {some_of(bare)}; add some, {without_them}")
     if lost := [clip.id for clip in used if (file := getattr(clip, kind)) is None or not file.is_file()]:
-        raise UserError(f"{manifest} has no `{kind}` file for {some_of(lost)}; restore them, or prepare it again")
+        raise UserError(f"{manifest} has no `{kind}` file for {some_of(lost)}; restore them, {without_them}")
     names = {
-        name: fingerprint([digest(members), fingerprint_files([getattr(clip, kind) for clip in members])])
+        name: fingerprint(
+            [digest(members), fingerprint_files([getattr(clip, kind) for clip in members], remember=remember)]
+        )
         for name, members in splits.items()
         if members
     }
     published = catalog().datasets[dataset]
     is_other = (split, len(splits[split])) != (published.split, published.clips)
-    return Source(dataset, manifest, split, names, is_other_data=is_other)
+    return Source(
+        dataset, manifest, split, names, is_other_data=is_other, shortfalls=tuple(_shortfalls(splits, dataset))
+    )
+
+
+def _shortfalls(splits: Mapping[str, Sequence[Clip]], dataset: str) -> Iterator[str]:
+    published = catalog().datasets[dataset]
+    for name, count in published.counts.items():
+        clips = splits[name]
+        if len(clips) < count:
+            yield f"{len(clips):,} of the {count:,} {name} clips"
+        if (captions := sum(len(clip.captions) for clip in clips)) < (least := published.captions * len(clips)):
+            yield f"{captions:,} {name} captions, where those clips should have at least {least:,}"
 
 
 def reported_split(clips: Sequence[Clip], dataset: str) -> str:
@@ -94,24 +121,26 @@ def reported_split(clips: Sequence[Clip], dataset: str) -> str:
 
 
 def find_weights(options: Options, backbone: str) -> Weights:
-    expected = catalog().backbones[backbone].weights
+    entry = catalog().backbones[backbone]
+    expected = f"{entry.weights} from {entry.weights_at}"
     if backbone in options.weights:
         (path,) = options.weights[backbone]
         try:
-            return Weights(path, fingerprint_files([path]))
+            return Weights(path, fingerprint_files([path], remember=not options.dry_run))
         except OSError as error:
             return Weights(path, problem=f"{backbone} weights: cannot read {path} ({error.strerror}); give {expected}")
     if options.settings_for(backbone).get("from_scratch", options.is_rehearsal):
         return Weights()
-    cure = f"download {expected} (docs/{backbone}.md has the link), and give --weights {backbone}=FILE"
-    return Weights(Path(expected), problem=f"{backbone} weights: {cure}")
+    cure = f"download {expected} and give --weights {backbone}=FILE"
+    return Weights(Path(entry.weights), problem=f"{backbone} weights: {cure}")
 
 
 def fingerprint_folders(options: Options, backbone: str) -> list[str]:
     """Of each folder that a `--set` names, such as a vocabulary's."""
     values = (value for _, value in sorted(options.settings_for(backbone).items()) if isinstance(value, str) and value)
     folders = (Path(value).absolute() for value in values if os.path.isdir(value))  # noqa: PTH112 - any text is safe
-    return [fingerprint_files(sorted(filter(Path.is_file, folder.iterdir()))) for folder in folders]
+    contents = (sorted(filter(Path.is_file, folder.iterdir())) for folder in folders)
+    return [fingerprint_files(files, remember=not options.dry_run) for files in contents]
 
 
 def given_checkouts(given: Sequence[str], backbones: Sequence[str]) -> dict[str, Path]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mams_core import MamsConfig
+from mams_patches.models.options import Routing
 from mams_patches.runs.checkpoints import is_finished
 from mams_patches.runs.folder import is_run, open_run
 from mams_patches.runs.settings import TrainSettings
@@ -28,7 +29,7 @@ class Job:
     checkout: Path | None
     tables: set[int] = field(default_factory=set)
     captions: set[tuple[str, str]] = field(default_factory=set)
-    """Splits, each with a module or `auto`."""
+    """Splits, each with a module, `auto`, or a share as `routing_name` writes it."""
     timed: bool = False
 
     @property
@@ -92,6 +93,16 @@ class Job:
         if self.is_done():
             return "done"
         return "failed" if self.failure() is not None else "started" if is_run(self.folder) else "new"
+
+
+def routing_name(share: float | None) -> str:
+    return "auto" if share is None else f"share={share:g}"
+
+
+def named_routing(name: str) -> Routing:
+    if name.startswith("share="):
+        return Routing(small_share=float(name.removeprefix("share=")))
+    return Routing(None if name == "auto" else name)
 
 
 def harmless_settings(settings: TrainSettings) -> set[str]:

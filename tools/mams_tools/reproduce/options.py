@@ -27,6 +27,10 @@ class Options:
     """A key such as `univl.epochs` is for that backbone alone."""
     sweep: Sequence[float] = (1.0,)
     """Factors on the learning rate of the runs with MAMS."""
+    sbatch: Mapping[str, str | bool] | None = None
+    """None runs the jobs here."""
+    allow_partial: bool = False
+    dry_run: bool = False
 
     def __post_init__(self) -> None:
         for name in (*self.backbones, *(key.partition(".")[0] for key in self.settings if "." in key)):

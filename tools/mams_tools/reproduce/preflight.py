@@ -20,16 +20,20 @@ from mams_patches.series.patching import patch_status
 from mams_patches.training.engines import check_engine
 from mams_tools.reproduce.catalog import catalog
 from mams_tools.reproduce.jobs import Job, harmless_settings
+from mams_tools.reproduce.options import Options
 from mams_tools.runs.data import split_of
 from mams_tools.runs.launch import check_rank_count
 
 _TINY_GIGABYTES = 0.02
 
 
-def find_problems(jobs: Sequence[Job], at_once: int, *, on_slurm: bool, opens_files: bool) -> list[str]:
-    """`opens_files` also decodes the clips, reads the weights, and fetches a vocabulary that is on the hub."""
+def find_problems(jobs: Sequence[Job], at_once: int, options: Options) -> list[str]:
+    """All but a dry run also decode the clips, read the weights, and fetch a vocabulary that is on the hub."""
+    on_slurm = options.sbatch is not None
     todo = [job for job in jobs if not job.is_done()]
     problems = [job.source.problem for job in todo] + [job.weights.problem for job in todo]
+    if not (options.is_rehearsal or options.allow_partial):
+        problems += [_partial_data(job) for job in todo if job.source.shortfalls]
     for job in todo:
         if job.source.problem is None and "val" not in job.source.fingerprints and _needs_val(job):
             problems.append(f"{job.source.dataset} data: {job.source.manifest} has no val clips to choose on; add some")
@@ -39,7 +43,7 @@ def find_problems(jobs: Sequence[Job], at_once: int, *, on_slurm: bool, opens_fi
         if not on_slurm:
             problems.append(_failure(f"{name} engine", check_engine, job.plan.settings))
             problems.append(_failure(f"{name} ranks", _check_gpus, job, at_once))
-    if opens_files:
+    if not options.dry_run:
         problems += _unreadable_inputs(jobs)
     if on_slurm and todo:
         problems += _slurm_problems(todo)
@@ -78,6 +82,15 @@ def _failure(subject: str, check: Callable[..., object], *arguments: Any) -> str
     except UserError as error:
         return f"{subject}: {error}"
     return None
+
+
+def _partial_data(job: Job) -> str:
+    source = job.source
+    published = catalog().datasets[source.dataset].published[describe_backbone(job.plan.backbone).reads]
+    return (
+        f"{source.dataset} data: {source.manifest} has only {'; '.join(source.shortfalls)}. Complete it, or add "
+        f"--allow-partial, which the report then states. {published}"
+    )
 
 
 def _needs_val(job: Job) -> bool:

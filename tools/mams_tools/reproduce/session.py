@@ -1,6 +1,7 @@
 """One `mams reproduce`: check, train what is left, and report."""
 
 import logging
+import re
 import shlex
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -12,9 +13,9 @@ import filelock
 from mams_patches.errors import UserError
 from mams_patches.files import read_record, write_json
 from mams_tools.reproduce import generated
+from mams_tools.reproduce.inputs import require_unchanged
 from mams_tools.reproduce.jobs import Job
 from mams_tools.reproduce.preflight import find_problems, gigabytes_needed
-from mams_tools.reproduce.report.writing import write_report
 from mams_tools.reproduce.running import slurm
 from mams_tools.reproduce.running.local import run_locally
 from mams_tools.reproduce.study import Study
@@ -22,19 +23,18 @@ from mams_tools.reproduce.study import Study
 log = logging.getLogger(__name__)
 FORMAT = 1
 _RECORD = "reproduce.json"
-Sbatch = Mapping[str, str | bool] | None
-"""None runs the jobs here."""
+_RUN_NAME = re.compile(r".+-seed\d+-[0-9a-f]{12}")
 
 
-def plan_only(study: Study, at_once: int, sbatch: Sbatch, *, opens_files: bool = False) -> dict[str, Any]:
+def plan_only(study: Study, at_once: int) -> dict[str, Any]:
     """The runs and all that is missing for them. It writes nothing into the output folder."""
     _check_folder(study.options.out)
-    missing = find_problems(study.jobs, at_once, on_slurm=sbatch is not None, opens_files=opens_files)
+    missing = find_problems(study.jobs, at_once, study.options)
     needed = gigabytes_needed(study.jobs, at_once)
     return _summary(study) | {"missing": missing, "gigabytes": round(needed, 1)}
 
 
-def execute(study: Study, at_once: int, sbatch: Sbatch) -> dict[Job, str]:
+def execute(study: Study, at_once: int) -> dict[Job, str]:
     """Returns the Slurm ids of the jobs that are in its queue."""
     with _claimed(study.options.out):
         for source in (job.source for job in study.jobs):
@@ -43,7 +43,7 @@ def execute(study: Study, at_once: int, sbatch: Sbatch) -> dict[Job, str]:
                 generated.write_dataset(source.manifest, source.dataset)
         done = sum(job.is_done() for job in study.jobs)
         log.info("%d of %d runs are done; logs are in %s", done, len(study.jobs), study.options.out / "logs")
-        if sbatch is not None:
+        if (sbatch := study.options.sbatch) is not None:
             return slurm.submit(study.jobs, at_once, sbatch)
         run_locally(study.jobs, at_once)
         return {}
@@ -64,7 +64,12 @@ def check_inputs(study: Study) -> None:
 
 def report(study: Study, queued: Mapping[Job, str]) -> tuple[dict[str, Any], str]:
     """The command's result, and the tables as Markdown."""
+    # Importing matplotlib writes its list of fonts, which a dry run must not.
+    from mams_tools.reproduce.report.writing import write_report
+
     _mark(study.options.out)
+    for job in {(job.plan.backbone, job.source.dataset): job for job in study.jobs}.values():
+        require_unchanged(job.source, job.plan.backbone, list(job.source.fingerprints))
     written = write_report(study)
     return _summary(study, queued) | {"tables": written.tables, "files": written.files}, written.markdown
 
@@ -96,8 +101,15 @@ def _describe(job: Job, slurm_id: str | None) -> dict[str, Any]:
 def _check_folder(out: Path) -> None:
     if (out / _RECORD).is_file():
         read_record(out / _RECORD, FORMAT)
-    elif out.exists() and (not out.is_dir() or any(out.glob("[!.]*"))):
+    elif out.exists() and not (out.is_dir() and _is_empty_or_ours(out)):
         raise UserError(f"{out} exists and was not made by `mams reproduce`; choose another --out")
+
+
+def _is_empty_or_ours(out: Path) -> bool:
+    """The commands that a dry run prints make runs here before any record, or just runs/ if they fail early."""
+    if runs := list(out.glob("runs/[!.]*")):
+        return any(_RUN_NAME.fullmatch(run.name) for run in runs)
+    return all(path.name == "runs" and path.is_dir() for path in out.glob("[!.]*"))
 
 
 def _mark(out: Path) -> None:

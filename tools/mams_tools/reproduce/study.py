@@ -11,9 +11,18 @@ from mams_patches.backbone import describe_backbone
 from mams_patches.errors import UserError
 from mams_tools.reproduce.catalog import Table, Variant, catalog
 from mams_tools.reproduce.inputs import Source, find_source, find_weights, fingerprint_folders, given_checkouts
-from mams_tools.reproduce.jobs import Job, identity
+from mams_tools.reproduce.jobs import Job, harmless_settings, identity, routing_name
 from mams_tools.reproduce.options import Options
+from mams_tools.reproduce.running.resources import workers_that_fit
 from mams_tools.runs.planning import METHOD_FIELDS, Plan, Request, make_plan
+
+_OF_GLANCE = ("coverage", "glance_selection")
+_OF_SIGNIFICANCE = ("epsilon", "small_share", "adaptive")
+_UNUSED_SETTINGS = {
+    "baseline": METHOD_FIELDS,
+    "mams-learned": (*_OF_SIGNIFICANCE, *_OF_GLANCE),
+    "mams-glance": (*_OF_SIGNIFICANCE, "small_layers"),
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +37,8 @@ class Experiment:
     """Empty for a control, and in a rehearsal."""
     jobs: dict[float, list[Job]]
     """By learning rate, then seed."""
+    share: float | None = None
+    """The small share that it is captioned with, if not by its own threshold."""
 
     @property
     def declared(self) -> Variant:
@@ -58,6 +69,9 @@ class Study:
             raise UserError(f"these tables have no row for {chosen}; leave out --backbone or --dataset")
         self._checkouts = given_checkouts(options.checkouts, backbones)
         self.tables = {n: [self._experiment(n, *row) for row in each] for n, each in rows.items() if each}
+        if not any(job.plan.method == "mams-glance" for job in self.jobs):
+            for key in (key for key in options.settings if key.rpartition(".")[2] in _OF_GLANCE):
+                raise UserError(f"--set {key} is for the mams-glance rows of --controls, and there are none; drop it")
 
     @property
     def jobs(self) -> list[Job]:
@@ -74,8 +88,7 @@ class Study:
                     group[row.variant] = {} if self.options.is_rehearsal else figures
         if self.options.controls and table.kind == "scores":
             for (backbone, _), group in groups.items():
-                variants = catalog().variants.items()
-                group |= {name: {} for name, each in variants if each.control and each.only in (None, backbone)}
+                group |= {name: {} for name, each in catalog().variants.items() if _is_control_of(backbone, each)}
         return [(*key, variant, figures) for key, group in groups.items() for variant, figures in group.items()]
 
     def _experiment(self, table: int, backbone: str, dataset: str, name: str, paper: dict[str, float]) -> Experiment:
@@ -83,9 +96,14 @@ class Study:
         source = self._source(backbone, dataset)
         method = variant.method or entry.method
         own = variant.settings | variant.by_backbone.get(backbone, {})
-        if variant.takes_small_frames:
-            own["frames"] = _small_frames(self._plan(backbone, entry.method, source, variant, {})[0])
+        main, _ = self._plan(backbone, entry.method, source, variant, {}) if variant.control else (None, {})
+        if main and variant.takes_small_frames:
+            own["frames"] = _small_frames(main)
+        share = main.mams.small_share if main and main.mams and variant.routes_by_share else None
         plan, settings = self._plan(backbone, method, source, variant, own)
+
+        if self._fits_workers(plan):
+            settings["workers"] = workers_that_fit(plan.settings, self.options.sbatch or {})
 
         jobs = {}
         for factor in (1.0,) if plan.mams is None else self.options.sweep:
@@ -93,14 +111,14 @@ class Study:
             changed = settings if factor == 1 else settings | {"learning_rate": rate}
             stem = f"{backbone}-{dataset}-{method if variant.routes_at_random else re.sub(r'[, ]+', '-', name)}"
             jobs[rate] = [self._job(stem, plan, changed, source, seed) for seed in range(self.options.seeds)]
-        label = variant.label.format(backbone=entry.label, frames=plan.settings.frames)
-        experiment = Experiment(backbone, name, label, source, paper, jobs)
+        label = variant.label.format(backbone=entry.label, frames=plan.settings.frames, share=share)
+        experiment = Experiment(backbone, name, label, source, paper, jobs, share)
 
         modules = plan.mams.module_names if plan.mams and variant.routes_at_random else ()
         for job in experiment.all_jobs:
             job.tables.add(table)
             job.timed |= catalog().tables[table].kind == "timing"
-            job.captions |= {(source.split, module) for module in ("auto", *modules)}
+            job.captions |= {(source.split, module) for module in (routing_name(share), *modules)}
             job.captions |= {("val", "auto")} if len(jobs) > 1 else set()
         return experiment
 
@@ -114,13 +132,18 @@ class Study:
             settings = {"dataset": source.dataset} | entry.paper | variant.paper
         elif source.split == "val":
             settings["checkpoint"] = "best"  # As at paper size, so that the rehearsal takes the same path.
-        ignored = METHOD_FIELDS if method == "baseline" else variant.ignores
+        ignored = _UNUSED_SETTINGS.get(method, _OF_GLANCE)
         settings |= {key: value for key, value in options.settings_for(backbone).items() if key not in ignored} | own
         try:
             return make_plan(Request(Path(), None, backbone, method, options.size, settings=settings)), settings
         except (UserError, ConfigError) as error:
             scope = "--set BACKBONE.KEY=VALUE changes one backbone alone"
             raise UserError(f"{backbone} with --method {method}: {error} ({scope})") from None
+
+    def _fits_workers(self, plan: Plan) -> bool:
+        """To a Slurm job's cores, unless the user chose them or they decide the weights."""
+        is_free = "workers" in harmless_settings(plan.settings) - self.options.settings_for(plan.backbone).keys()
+        return self.options.sbatch is not None and plan.settings.workers > 0 and is_free
 
     def _job(self, stem: str, like: Plan, settings: dict[str, Any], source: Source, seed: int) -> Job:
         plan = make_plan(Request(Path(), None, like.backbone, like.method, like.size, seed, settings=settings))
@@ -131,6 +154,11 @@ class Study:
             name = next((path.name for path in (out / "runs").glob(f"*-{key}")), f"{stem}-seed{seed}-{key}")
             self._jobs[key] = Job(out, name, plan, settings, source, weights, self._checkouts.get(plan.backbone))
         return self._jobs[key]
+
+
+def _is_control_of(backbone: str, variant: Variant) -> bool:
+    can_train = variant.method != "mams-glance" or describe_backbone(backbone).glances
+    return variant.control and variant.only in (None, backbone) and can_train
 
 
 def _small_frames(plan: Plan) -> int:

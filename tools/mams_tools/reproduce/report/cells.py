@@ -14,7 +14,7 @@ from mams_tools.reproduce import timing
 from mams_tools.reproduce.catalog import catalog
 from mams_tools.reproduce.report.outcomes import Outcome
 from mams_tools.reproduce.study import Experiment
-from mams_tools.runs.evaluation import small_share
+from mams_tools.runs.evaluation import mean_frames, small_share
 
 TIMES = ("time_small", "time_large", "videos_small", "videos_large", "total_time")
 
@@ -87,6 +87,8 @@ def _score_cells(row: Experiment, outcome: Outcome, baseline: Outcome | None) ->
         yield cell
     if row.plan.mams is not None:
         yield _cell("small_share", None, {seed: small_share(rows) for seed, rows in outcome.predictions.items()}, [])
+    if row.plan.method == "mams-glance":
+        yield _cell("encoded_frames", None, {seed: mean_frames(rows) for seed, rows in outcome.predictions.items()}, [])
 
 
 def _timing_cells(row: Experiment, outcome: Outcome, baseline: Outcome | None) -> Iterator[Cell]:

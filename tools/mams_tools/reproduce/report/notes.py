@@ -44,6 +44,13 @@ def _scoring_notes(table: Table, results: Sequence[Result]) -> Iterator[str]:
         how = "without" if describe_backbone(backbone).tokenizer == "none" else "with"
         yield f"{catalog().backbones[backbone].label} is scored {how} PTB tokenisation, as its upstream is."
         yield from (note for scored in result.outcome.scores.values() for note in scored.notes)
+        if (mams := result.experiment.plan.mams) is not None and mams.router == "glance":
+            yield (
+                f"With {catalog().backbones[backbone].label}, mams-glance chooses among "
+                f"{result.experiment.plan.settings.frames} frames, and routes at a coverage of {mams.coverage:g}. A "
+                "row for a small share captions with the same run, at the threshold that gives that share on training "
+                "clips. Frames encoded is the mean over the videos; rows without it encode all their frames."
+            )
 
 
 def _timing_notes(table: Table, results: Sequence[Result]) -> Iterator[str]:
@@ -67,6 +74,12 @@ def _setup(hardware: Mapping[str, Any]) -> str:
 def _data_notes(result: Result, options: Options) -> Iterator[str]:
     source = result.experiment.source
     dataset = catalog().datasets[source.dataset]
+    if source.shortfalls and not options.is_rehearsal:
+        allowed = " (--allow-partial)" if options.allow_partial else ""
+        yield (
+            f"{dataset.label} is partial{allowed}, so its rows do not compare with the paper's: {source.manifest} has "
+            f"only {'; '.join(source.shortfalls)}."
+        )
     for count in sorted({len(rows) for rows in result.outcome.predictions.values()}):
         origin = "generated videos" if source.is_generated else f"clips of {source.manifest}"
         published = f" The published {dataset.split} split has {dataset.clips:,}."

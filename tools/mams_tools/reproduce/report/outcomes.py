@@ -9,7 +9,7 @@ from mams_patches.backbone import describe_backbone
 from mams_patches.data.manifest import read_manifest
 from mams_patches.data.text_files import TextFile
 from mams_patches.models.captioning import Prediction
-from mams_tools.reproduce.jobs import Job
+from mams_tools.reproduce.jobs import Job, routing_name
 from mams_tools.reproduce.report.scores import Scored, score_all, upstream_references
 from mams_tools.reproduce.study import Experiment, Study
 from mams_tools.runs.data import split_of
@@ -69,7 +69,7 @@ def _outcome(experiment: Experiment, val_scores: dict[Job, Scored]) -> Outcome:
 
 
 def _reported(experiment: Experiment, job: Job) -> list[Prediction] | None:
-    routed = _read(job, job.source.split)
+    routed = _read(job, job.source.split, routing_name(experiment.share))
     if routed is None or job.plan.mams is None or not experiment.declared.routes_at_random:
         return routed
     modules = job.plan.mams.module_names

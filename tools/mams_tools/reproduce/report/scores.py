@@ -3,7 +3,7 @@
 import contextlib
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from mams_patches.backbone import describe_backbone
@@ -29,6 +29,8 @@ class Scored:
     resamples: dict[str, list[float]]
     cider_by_id: dict[str, float]
     notes: list[str]
+    tokenizer: str | None = None
+    """The one that ran. Release 0.1 did not record it."""
 
 
 def upstream_references(backbone: str, dataset: str, clips: Sequence[Clip]) -> dict[str, list[str]]:
@@ -53,6 +55,9 @@ def score_all(
         for file, scored in zip(group, found, strict=True):
             known[file] = scored
             write_json(file, {"format": _FORMAT, **asdict(scored)})
+    stood_in = [scored for scored in known.values() if scored.tokenizer not in (None, tokenizer)]
+    if 0 < len(stood_in) < len(known):  # Java has gone since some were scored, and a gain needs one tokenizer.
+        return [replace(each, notes=stood_in[0].notes) for each in score_all(systems, references, "python", folder)]
     return [known[file] for file in files]
 
 
@@ -65,6 +70,7 @@ def _score(systems: Sequence[Captions], references: Mapping[str, Sequence[str]],
                     {metric: resampled(tally).round(6).tolist() for metric, tally in tallies.items()},
                     scores.cider_by_id,
                     scores.notes,
+                    scores.tokenizer,
                 )
                 for scores, tallies in results
             ]
@@ -76,7 +82,7 @@ def _stored(file: Path) -> Scored | None:
     """None also for scores that were made without Java, once there is some."""
     with contextlib.suppress(UserError, TypeError):
         scored = Scored(**{key: value for key, value in read_record(file, _FORMAT).items() if key != "format"})
-        return None if scored.notes and _has_java() else scored
+        return None if scored.notes and (scored.tokenizer is None or _has_java()) else scored
     return None
 
 

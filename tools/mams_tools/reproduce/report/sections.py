@@ -38,13 +38,15 @@ def titled(title: str, options: Options) -> str:
 def data_label(result: Result) -> str:
     source = result.experiment.source
     name = catalog().datasets[source.dataset].label
-    return f"{name} (generated)" if source.is_generated else f"{name} (other data)" if source.is_other_data else name
+    kinds = {"generated": source.is_generated, "other data": source.is_other_data, "partial data": source.shortfalls}
+    return next((f"{name} ({kind})" for kind, holds in kinds.items() if holds), name)
 
 
 def table_section(number: int, results: Sequence[Result], options: Options) -> Section:
     table = catalog().tables[number]
     names = {"timing": _TIME_NAMES, "frames": (*METRIC_NAMES.values(),)}
     header = ["Data", "Model", "", *names.get(table.kind, (*METRIC_NAMES.values(), "Small, %"))]
+    header += ["Frames encoded"] * any(result.experiment.plan.method == "mams-glance" for result in results)
     groups = []
     for result in results:
         lines = (_timing_lines if table.kind == "timing" else _score_lines)(result, options.seeds)
@@ -59,7 +61,8 @@ def _score_lines(result: Result, seeds: int) -> Iterator[Line]:
     cells, share = [result.cell(metric) for metric in METRICS], result.cell("small_share")
     if result.experiment.paper:
         yield ["paper", *(_number(cell.paper, ".1f") for cell in cells)]
-    yield [_whose(cells[0], seeds), *(_ours(cell, ".1f") for cell in cells), _ours(share, ".0f", scale=100)]
+    routing = _ours(share, ".0f", scale=100), _ours(result.cell("encoded_frames"), ".1f")
+    yield [_whose(cells[0], seeds), *(_ours(cell, ".1f") for cell in cells), *routing]
     if result.baseline is not None:
         yield ["gain", *map(_gain, cells)]
 

@@ -1,7 +1,9 @@
 """Putting the report's files into the output folder."""
 
 import base64
+import contextlib
 import io
+import logging
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
@@ -9,7 +11,8 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from mams_patches.files import atomic_path, write_json, write_text
+from mams_patches.errors import UserError
+from mams_patches.files import atomic_path, read_record, write_json, write_text
 from mams_tools.reproduce.catalog import catalog
 from mams_tools.reproduce.options import Options
 from mams_tools.reproduce.report import formats
@@ -19,6 +22,7 @@ from mams_tools.reproduce.report.outcomes import collect
 from mams_tools.reproduce.report.sections import Section, table_section
 from mams_tools.reproduce.study import Study
 
+log = logging.getLogger(__name__)
 FORMAT = 1
 _ROW_COLUMNS = ("table", "size", "backbone", "dataset", "split", "variant")
 _COLUMNS = (*_ROW_COLUMNS, *(each.name for each in fields(Cell) if each.name != "by_seed"), "seeds", "note")
@@ -57,8 +61,22 @@ def write_report(study: Study) -> Report:
     } | texts
     for ending, text in texts.items():
         write_text(options.out / f"{stem}{ending}", text.encode(errors="replace").decode())  # A path need not be text.
-    write_json(options.out / f"{stem}.json", {"format": FORMAT, "rehearsal": options.is_rehearsal, "tables": tables})
+    sources = {f"{job.plan.backbone} {job.source.dataset}": job.source for job in study.jobs}
+    data = {name: source.fingerprints for name, source in sources.items() if source.fingerprints}
+    record = {"format": FORMAT, "rehearsal": options.is_rehearsal, "data": data, "tables": tables}
+    write_json(options.out / f"{stem}.json", record)
+    _warn_of_outdated_reports(options, data)
     return Report(tables, texts[".md"], [options.out / f"{stem}{ending}" for ending in (*texts, ".json")])
+
+
+def _warn_of_outdated_reports(options: Options, data: dict[str, dict[str, str]]) -> None:
+    """Those of other tables or rows, which only their own command can write again."""
+    for file in sorted(options.out.glob("report*.json")):
+        with contextlib.suppress(UserError):
+            other = read_record(file, FORMAT)
+            differs = any(data.get(name, splits) != splits for name, splits in other.get("data", {}).items())
+            if differs and other.get("rehearsal") == options.is_rehearsal:
+                log.warning("warning: %s.* was made from other clips or captions; give its command again", file.stem)
 
 
 def _stem(options: Options) -> str:

@@ -14,7 +14,7 @@ from mams_tools.reproduce.jobs import Job
 from mams_tools.reproduce.running.worker import work
 from mams_tools.runs.launch import settle_child
 
-SECONDS_TO_SAVE = 240
+_SECONDS_TO_SAVE = 240
 
 
 class JobProcess:
@@ -46,9 +46,9 @@ class JobProcess:
         return status == 0
 
 
-def stop_all(running: Sequence[JobProcess]) -> None:
+def stop_all(running: Sequence[JobProcess], seconds: float = _SECONDS_TO_SAVE) -> None:
     """On SIGTERM, training finishes its update and saves."""
-    deadline = time.monotonic() + SECONDS_TO_SAVE
+    deadline = time.monotonic() + seconds
     try:
         for each in running:
             each.process.terminate()

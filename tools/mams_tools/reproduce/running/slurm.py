@@ -2,27 +2,30 @@
 
 import getpass
 import logging
-import re
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from mams_patches.errors import UserError
+from mams_patches.hooks import is_installed
 from mams_tools.reproduce.fingerprints import fingerprint
 from mams_tools.reproduce.jobs import Job
-from mams_tools.reproduce.running.processes import SECONDS_TO_SAVE, JobProcess, stop_all
+from mams_tools.reproduce.running.processes import JobProcess, stop_all
+from mams_tools.reproduce.running.resources import Sbatch, requests, seconds_of_warning
 
 log = logging.getLogger(__name__)
-_MINUTES = 24 * 60
 _MOST_TIMEOUTS = 30
-_OURS = ("job-name", "output", "error", "nodes", "ntasks", "ntasks-per-node", "array", "signal")
+_SHARE_TO_SAVE = 0.9  # of the warning. The rest is for requeueing, which must happen even if saving hangs.
 
 
 class _Task:
     """What a Slurm job runs. Before a timeout or preemption, submitit calls `checkpoint` and requeues its result."""
 
-    def __init__(self) -> None:
+    seconds_to_save = 240.0  # for a job that release 0.1 left in the queue
+
+    def __init__(self, seconds_to_save: float) -> None:
+        self.seconds_to_save = seconds_to_save
         self.running: list[JobProcess] = []
 
     def __call__(self, job: Job) -> None:
@@ -33,66 +36,71 @@ class _Task:
     def checkpoint(self, job: Job) -> Any:
         from submitit.helpers import DelayedSubmission
 
-        stop_all(self.running)
-        return DelayedSubmission(_Task(), job)
+        stop_all(self.running, self.seconds_to_save)
+        return DelayedSubmission(_Task(self.seconds_to_save), job)
 
 
-def parse_sbatch(given: Sequence[str]) -> dict[str, str | bool]:
-    options: dict[str, str | bool] = {}
-    for text in given:
-        if not (match := re.fullmatch(r"(?:--)?([a-z][a-z_-]*)(?:=([^\x00-\x1f]*))?", text)):
-            raise UserError(f"--sbatch takes a long option of sbatch on one line, such as partition=gpu, not {text!r}")
-        name, value = match[1].replace("_", "-"), match[2]
-        if name in _OURS:
-            raise UserError(f"mams sets sbatch's {name} itself; leave out --sbatch {name}")
-        if name == "time" and not re.fullmatch(r"[1-9][0-9]*", value or ""):
-            raise UserError(f"--sbatch time takes whole minutes, such as time={_MINUTES}, not {value!r}")
-        options[name] = True if value is None else value
-    return options
-
-
-def submit(jobs: Sequence[Job], at_once: int, options: Mapping[str, str | bool]) -> dict[Job, str]:
+def submit(jobs: Sequence[Job], at_once: int, options: Sbatch) -> dict[Job, str]:
     """The Slurm id of each job that is not done. One that is still queued or running is not submitted again."""
+    from submitit import SlurmExecutor
     from submitit.core.utils import FailedJobError
 
     todo = [job for job in jobs if not job.is_done()]
     queued = _queue() if todo else {}
     ids = {job: queued[_slurm_name(job)] for job in todo if _slurm_name(job) in queued}
     for job in [job for job in todo if job not in ids]:
-        # Each waits for the one `at_once` places before it, however that one ends.
-        waits = [f"afterany:{list(ids.values())[-at_once]}"] if len(ids) >= at_once else []
-        dependency = ",".join(filter(None, [str(options.get("dependency", "")), *waits]))
+        if (failure := job.failure()) is not None:
+            log.warning("%s failed, and is submitted again: %s", job.name, failure)
+        executor = _executor(SlurmExecutor, job, _in_turn(options, list(ids.values()), at_once))
         try:
-            ids[job] = _submit(job, {**options, "dependency": dependency})
+            ids[job] = str(executor.submit(_Task(_SHARE_TO_SAVE * seconds_of_warning(options)), job).job_id)
         except FailedJobError as error:
             sent = f"; {len(ids)} runs are in the queue, and stay there" if ids else ""
             raise UserError(f"sbatch refused {job.name}: {error}{sent}") from None
     return ids
 
 
-def _submit(job: Job, options: Mapping[str, str | bool]) -> str:
-    import submitit
+def scripts(jobs: Sequence[Job], at_once: int, options: Sbatch) -> dict[Job, str]:
+    """What `submit` would give sbatch if the queue were empty. It needs no Slurm, and writes nothing."""
+    if not is_installed("submitit"):
+        return {}
+    from submitit import SlurmExecutor
 
-    settings = job.plan.settings
-    asked: dict[str, Any] = {"time": _MINUTES, "cpus-per-task": settings.nproc * (settings.workers + 1)}
-    names_gpus = "gpu" in str(options.get("gres")) or any(name.startswith("gpus") for name in options)
-    if job.plan.size == "paper" and not names_gpus:
-        asked["gpus-per-node"] = settings.nproc
-    asked = {name.replace("-", "_"): value for name, value in (asked | dict(options)).items() if value != ""}
-    executor = submitit.SlurmExecutor(job.out / "slurm", max_num_timeout=_MOST_TIMEOUTS)
+    class Anywhere(SlurmExecutor):
+        @classmethod
+        def affinity(cls) -> int:
+            return 1
+
+        def script(self) -> str:
+            return self._make_submission_file_text(self._submitit_command_str, "")
+
+    todo = [job for job in jobs if not job.is_done()]
+    ids = [f"ID-OF-{job.name}" for job in todo]
+    return {job: _executor(Anywhere, job, _in_turn(options, ids[:n], at_once)).script() for n, job in enumerate(todo)}
+
+
+def _in_turn(options: Sbatch, earlier_ids: Sequence[str], at_once: int) -> Sbatch:
+    """Each job waits for the one `at_once` places before it, however that one ends."""
+    waits = [f"afterany:{earlier_ids[-at_once]}"] if len(earlier_ids) >= at_once else []
+    return {**options, "dependency": ",".join(filter(None, [str(options.get("dependency", "")), *waits]))}
+
+
+def _executor(kind: Any, job: Job, options: Sbatch) -> Any:
+    asked = {
+        name.replace("-", "_"): value for name, value in requests(job.plan.settings, job.plan.size, options).items()
+    }
+    executor = kind(job.out / "slurm", max_num_timeout=_MOST_TIMEOUTS)
     executor.update_parameters(
         job_name=_slurm_name(job),
-        time=(minutes := int(asked.pop("time"))),
-        signal_delay_s=min(SECONDS_TO_SAVE + 60, minutes * 60 // 4),
+        time=int(asked.pop("time")),
+        signal_delay_s=seconds_of_warning(options),
         ntasks_per_node=1,  # `mams train` starts the ranks.
         stderr_to_stdout=True,
         # Since Slurm 22.05, srun does not inherit this from sbatch.
         srun_args=[f"--cpus-per-task={asked['cpus_per_task']}"] if "cpus_per_task" in asked else [],
         additional_parameters=asked,
     )
-    if (failure := job.failure()) is not None:
-        log.warning("%s failed, and is submitted again: %s", job.name, failure)
-    return str(executor.submit(_Task(), job).job_id)
+    return executor
 
 
 def _slurm_name(job: Job) -> str:

@@ -10,13 +10,15 @@ from itertools import groupby
 
 import torch
 
-from mams_patches.errors import exit_status
+from mams_patches.errors import UserError, exit_status
 from mams_patches.files import write_json, write_json_lines, write_text
-from mams_patches.models.options import Loading, Routing
+from mams_patches.models.options import Loading
 from mams_patches.runs.folder import is_run, open_run
 from mams_patches.sources import RunSource
 from mams_tools.output import configure_logging
-from mams_tools.reproduce.jobs import Job, harmless_settings
+from mams_tools.reproduce.fingerprints import fingerprint_files
+from mams_tools.reproduce.inputs import require_unchanged
+from mams_tools.reproduce.jobs import Job, harmless_settings, named_routing
 from mams_tools.reproduce.timing import time_run
 from mams_tools.runs.evaluation import predict_clips, split_clips
 from mams_tools.runs.training import train
@@ -40,6 +42,9 @@ def work(job: Job, with_timing: bool) -> None:
 
 def _work(job: Job, with_timing: bool) -> None:
     if not job.is_trained():
+        require_unchanged(job.source, job.plan.backbone, ["train", "val"])
+        if job.weights.path is not None and fingerprint_files([job.weights.path]) != job.weights.fingerprint:
+            raise UserError(f"{job.weights.path} changed after the command began; give it again")
         if is_run(job.folder):
             _update_record(job)
         print(shlex.join(job.command), file=sys.stderr)
@@ -50,12 +55,14 @@ def _work(job: Job, with_timing: bool) -> None:
     model = RunSource(run, Loading(checkout=job.checkout))
     for split, wanted in groupby(job.missing_captions(), key=lambda each: each[0]):
         modules = [module for _, module in wanted]
-        routings = [Routing(None if module == "auto" else module) for module in modules]
+        routings = list(map(named_routing, modules))
+        require_unchanged(job.source, job.plan.backbone, [split])
         clips, _ = split_clips(model, split, job.source.manifest, settings.skip_bad)
         results = predict_clips(model, clips, routings, nproc=settings.nproc)
         for module, predictions in zip(modules, results, strict=True):
             write_json_lines(job.predictions_file(split, module), predictions)
     if with_timing and job.lacks_timing():
+        require_unchanged(job.source, job.plan.backbone, [job.source.split])
         clips, _ = split_clips(model, job.source.split, job.source.manifest, settings.skip_bad)
         write_json(job.timing_file, time_run(run, clips, job.checkout))
 
