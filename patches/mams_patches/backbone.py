@@ -1,5 +1,6 @@
 """What the commands need from a backbone. Each has a `BACKBONE` in `mams_patches.NAME.backbone`."""
 
+import copy
 import importlib
 import pkgutil
 from abc import ABC, abstractmethod
@@ -7,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, Self, TypeVar
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from mams_patches.data.video import Video, read_frames, write_video
 from mams_patches.errors import UserError
 from mams_patches.files import cache_dir
 from mams_patches.hooks import is_installed
+from mams_patches.injection.saved import SavedModel
 from mams_patches.models.captioner import TrainedCaptioner
 from mams_patches.models.weights import load_exactly
 from mams_patches.runs.folder import Run
@@ -46,6 +48,9 @@ class Backbone(ABC, Generic[SettingsT]):
     bench_settings: Mapping[str, Any] = MappingProxyType({})
     """Where `mams bench` departs from the paper-size recipe."""
     bench_steps = 12
+    telltale: str | None = None
+    """The name of a tensor that only checkpoints of this backbone's upstream script have."""
+    _reads_as_script = False
 
     @abstractmethod
     def recipe(self, size: str, method: str, dataset: str | None) -> dict[str, Any]:
@@ -63,6 +68,10 @@ class Backbone(ABC, Generic[SettingsT]):
     def open(self, run: Run, checkout: Path | None) -> AbstractContextManager[TrainedCaptioner]:
         """Build the run's model on this rank's device. The caller loads its weights."""
 
+    def default_weights(self, settings: SettingsT) -> str | None:
+        """What training starts from without `--weights`."""
+        return None
+
     def export(self, run: Run, clips: Sequence[Clip]) -> None:
         """Write the training clips into `run.work` as upstream expects them, once, before the ranks start."""
 
@@ -75,8 +84,22 @@ class Backbone(ABC, Generic[SettingsT]):
         return settings
 
     def load_upstream_weights(self, captioner: TrainedCaptioner, settings: SettingsT, weights: Path) -> None:
-        """Load such a checkpoint into a baseline, accounting for every tensor."""
+        """Load such a checkpoint into the model, accounting for every tensor."""
         load_exactly(captioner.model, weights)
+
+    def read_saved(self, saved: SavedModel, checkout: Path, assets: Path) -> None:
+        """Find the settings of a checkpoint that has the `telltale`, and write the assets that `open` needs."""
+        raise NotImplementedError
+
+    def script_frames(self, available: int, count: int) -> np.ndarray:
+        """Which `count` of a video's frames upstream's script evaluates on."""
+        raise NotImplementedError
+
+    def as_script(self) -> Self:
+        """This backbone, but reading the `script_frames` of a clip."""
+        twin = copy.copy(self)
+        twin._reads_as_script = True
+        return twin
 
     def bench_clip(self, settings: SettingsT, stem: Path, random: np.random.Generator) -> Clip:
         """Write a clip of noise that fills the model's input, in a file whose name starts with `stem`."""
@@ -108,6 +131,9 @@ class Backbone(ABC, Generic[SettingsT]):
 
     def read(self, settings: SettingsT, clip: Clip) -> np.ndarray:
         """The clip's frames, uint8 [T, H, W, 3]."""
+        if self._reads_as_script:
+            video, times = self._script_times(settings, clip)
+            return video.frames_at(times, self.frame_size(settings)).pixels
         if settings.cache_frames:
             return self.frame_cache(settings).read(clip).pixels
         assert clip.video is not None
@@ -118,6 +144,8 @@ class Backbone(ABC, Generic[SettingsT]):
         """When each of those frames appears, in seconds; None where there are only features."""
         if self.reads == "features":
             return None
+        if self._reads_as_script:
+            return self._script_times(settings, clip)[1]
         if settings.cache_frames:
             return self.frame_cache(settings).read(clip).times
         video = Video(video_of(clip))
@@ -126,6 +154,12 @@ class Backbone(ABC, Generic[SettingsT]):
     def pictures(self, settings: SettingsT, clip: Clip) -> np.ndarray | None:
         """The frames that a prediction's `frames` count, for display; None where there are only features."""
         return self.read(settings, clip)
+
+    def _script_times(self, settings: SettingsT, clip: Clip) -> tuple[Video, np.ndarray]:
+        video = Video(video_of(clip))
+        first, last = np.searchsorted(video.frame_times, video.segment(clip.start, clip.end), side="right") - 1
+        times = video.frame_times[max(first, 0) : max(last, 0) + 1]
+        return video, times[self.script_frames(len(times), settings.frames)]
 
 
 def packages_with(module: str) -> list[str]:

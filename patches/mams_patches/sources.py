@@ -1,21 +1,29 @@
-"""Finding the model that a name stands for: a run, a folder, or a model on the hub."""
+"""Finding the model that a name stands for: a run, a script's checkpoint, a folder, or a model on the hub."""
 
 import contextlib
 import functools
 import importlib
 import logging
+import os
+import shutil
+import tempfile
+import weakref
+from abc import abstractmethod
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
 from mams_patches import ranks
-from mams_patches.backbone import load_backbone, packages_with
+from mams_patches.backbone import Backbone, describe_backbone, load_backbone, packages_with
 from mams_patches.data.frame_cache import for_each_video
 from mams_patches.data.manifest import Clip
 from mams_patches.errors import UserError
-from mams_patches.models.captioner import Captioner
+from mams_patches.injection.saved import METHOD_FIELDS, SavedModel
+from mams_patches.models.captioner import Captioner, TrainedCaptioner
 from mams_patches.models.hub import model_folder, read_model_json
 from mams_patches.models.options import Loading
 from mams_patches.models.precision import DTYPES, choose_device
@@ -23,6 +31,7 @@ from mams_patches.models.source import Pretrained, Source
 from mams_patches.models.weights import load_exactly
 from mams_patches.runs.checkpoints import Checkpoint, chosen_checkpoint, is_finished
 from mams_patches.runs.folder import RECORD, Run, is_run, open_run
+from mams_patches.runs.settings import EngineSettings
 from mams_patches.series.checkouts import patched_checkout, upstream_names
 
 log = logging.getLogger(__name__)
@@ -31,12 +40,21 @@ DEFAULT_BACKBONE = "smolvlm"
 
 def find_source(name: str | None, loading: Loading) -> Source:
     """Without a name, the default pretrained model."""
+    # Upstream's commands may name a checkpoint by the folder that holds its model.bin.
+    for path in (Path(name), Path(name, "model.bin")) if name is not None else ():
+        if path.is_file():
+            return ScriptSource(path, loading)
+    if loading.settings:
+        raise UserError("only a checkpoint file of an upstream script takes settings; leave out --set")
     if name is not None and is_run(Path(name)):
         return RunSource(open_run(Path(name)), loading)
     if name is None:
         return pretrained_source(DEFAULT_BACKBONE, None, loading)
     if Path(name).exists() and not (Path(name) / "config.json").is_file():
-        raise UserError(f"{name} is neither a run, which has a {RECORD}, nor a model's folder, with a config.json")
+        raise UserError(
+            f"{name} is neither a run, which has a {RECORD}, nor a model's folder, with a config.json; "
+            "for a checkpoint of an upstream script, give its file"
+        )
     kind = read_model_json(model_folder(name, needed=()) / "config.json").get("model_type")
     if kind not in (known := packages_with("pretrained")):
         raise UserError(f"{name} is a {kind} model, and only {', '.join(known)} captions without a run of `mams train`")
@@ -56,27 +74,23 @@ def checkout_for(backbone: str, explicit: Path | None) -> Path | None:
     return None
 
 
-class RunSource(Source):
-    """A checkpoint of a run, by default its chosen one. It captions in fp32 unless told otherwise."""
+class TrainedSource(Source):
+    """A model that a `Backbone` builds from a run's record. It captions in fp32 unless told otherwise."""
 
-    def __init__(self, run: Run, loading: Loading | None = None, checkpoint: Checkpoint | None = None) -> None:
-        loading = loading or Loading()
+    def __init__(self, run: Run, loading: Loading, name: str, backbone: Backbone[Any], checkout: Path | None) -> None:
         if loading.glance is not None or loading.precision == "int8":
             option = "--precision int8" if loading.glance is None else "--glance"
-            raise UserError(f"{option} is for a pretrained model, and {run.folder} is a run")
-        self.run, self.loading, self.checkpoint = run, loading, checkpoint or chosen_checkpoint(run)
-        self.name, self.backbone, self.config = str(run.folder), run.backbone, run.mams
-        self._backbone = load_backbone(run.backbone)
+            raise UserError(f"{option} is for a pretrained model, and {name} is a run or a checkpoint")
+        self.run, self.loading = run, loading
+        self.name, self.backbone, self.config = name, run.backbone, run.mams
+        self._backbone = backbone
         self._settings, self.reads = self._backbone.settings(run), self._backbone.reads
-        self._checkout = checkout_for(run.backbone, loading.checkout)
+        self._checkout = checkout
         self.stays_open = self._checkout is None
         self._kept: Captioner | None = None
-        if not is_finished(run):
-            log.warning("warning: %s has not finished training; using step %d", run.folder, self.checkpoint.step)
 
-    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        """Each rank builds its own model."""
-        return RunSource, (self.run, self.loading, self.checkpoint)
+    @abstractmethod
+    def _load_weights(self, captioner: TrainedCaptioner) -> None: ...
 
     @contextlib.contextmanager
     def open(self) -> Iterator[Captioner]:
@@ -90,7 +104,7 @@ class RunSource(Source):
                 stack.callback(torch.distributed.destroy_process_group)
             with torch.random.fork_rng(devices=[]):  # Building a model seeds torch, whose generator is the caller's.
                 captioner = stack.enter_context(self._backbone.open(self.run, self._checkout))
-            load_exactly(captioner.model, self.checkpoint.weights)
+            self._load_weights(captioner)
             captioner.model.to(device)
             captioner.fast = self.loading.decoder == "fast"
             captioner.times = functools.partial(self._backbone.times, self._settings)
@@ -112,5 +126,56 @@ class RunSource(Source):
     def pictures(self, clip: Clip) -> np.ndarray | None:
         return self._backbone.pictures(self._settings, clip)
 
+
+class RunSource(TrainedSource):
+    """A checkpoint of a run, by default its chosen one."""
+
+    def __init__(self, run: Run, loading: Loading | None = None, checkpoint: Checkpoint | None = None) -> None:
+        loading, self.checkpoint = loading or Loading(), checkpoint or chosen_checkpoint(run)
+        backbone = load_backbone(run.backbone)
+        super().__init__(run, loading, str(run.folder), backbone, checkout_for(run.backbone, loading.checkout))
+        if not is_finished(run):
+            log.warning("warning: %s has not finished training; using step %d", run.folder, self.checkpoint.step)
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        """Each rank builds its own model."""
+        return RunSource, (self.run, self.loading, self.checkpoint)
+
+    def _load_weights(self, captioner: TrainedCaptioner) -> None:
+        load_exactly(captioner.model, self.checkpoint.weights)
+
     def describe(self) -> str:
         return f"{self.run.method} on {self.backbone}, {self.run.size} size, seed {self.run.seed}"
+
+
+class ScriptSource(TrainedSource):
+    """A checkpoint that an upstream script saved. A run that lasts as long as this object describes its model."""
+
+    def __init__(self, path: Path, loading: Loading) -> None:
+        self.path = path = path.parent.resolve() / path.name
+        if is_run(folder := path.parent.parent.parent) and path.parent.parent == open_run(folder).checkpoints:
+            raise UserError(f"{path} belongs to a run; give the run's folder, {folder}")
+        saved = SavedModel(path, loading.settings or {})
+        name = next((name for name in upstream_names() if describe_backbone(name).telltale in saved.tensors), None)
+        if name is None:
+            raise UserError(f"{path} is no captioning checkpoint of {', '.join(upstream_names())}; give one, or a run")
+        backbone, checkout = load_backbone(name).as_script(), patched_checkout(name, loading.checkout)
+        folder = Path(tempfile.mkdtemp(prefix="mams-checkpoint-"))
+        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        run = Run(folder, name, "baseline", "paper", 0, {}, None, str(path), (), "", None, {})
+        backbone.read_saved(saved, checkout, run.assets)
+        method, config = saved.method()
+        usual = backbone.recipe("paper", "baseline", None) | EngineSettings().model_dump()
+        usual["workers"] = min(usual["workers"], os.cpu_count() or 1)
+        settings = backbone.settings_type.parse(usual | saved.settings, METHOD_FIELDS).model_dump(mode="json")
+        run = replace(run, method=method, mams=config, settings=settings)
+        super().__init__(run, loading, str(path), backbone, checkout)
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return ScriptSource, (self.path, self.loading)
+
+    def _load_weights(self, captioner: TrainedCaptioner) -> None:
+        self._backbone.load_upstream_weights(captioner, self._settings, self.path)
+
+    def describe(self) -> str:
+        return f"{self.run.method} on {self.backbone}, trained by upstream's script"

@@ -1,5 +1,5 @@
-import argparse
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -79,8 +79,8 @@ def test_a_user_can_account_for_a_tensor(script, edited, tmp_path):
 
 
 def test_a_checkpoint_may_hold_no_objects(script, edited, tmp_path):
-    with pytest.raises(UserError, match="holds more than tensors"):
-        script(tmp_path, "--evaluate", edited(dict, args=argparse.Namespace()))
+    with pytest.raises(UserError, match="holds more than tensors: a types.SimpleNamespace"):
+        script(tmp_path, "--evaluate", edited(dict, args=SimpleNamespace()))
 
 
 def test_evaluating_weights_without_mams_needs_the_flag(script, checkpoint, tmp_path):

@@ -1,6 +1,8 @@
 """The paper recipe against upstream's README, and that README's commands in a patched checkout."""
 
+import argparse
 import json
+import logging
 import os
 import pickle
 import re
@@ -14,10 +16,12 @@ import numpy as np
 import pytest
 import torch
 
+from mams_core import MamsConfig
 from mams_patches.backbone import load_backbone
 from mams_patches.data.manifest import read_manifest
 from mams_patches.errors import UserError
 from mams_patches.injection.script import loaded_script
+from mams_patches.injection.sidecar import sidecar_of
 from mams_patches.models.weights import read_weights
 from mams_patches.series.patching import apply_series
 from mams_patches.sources import checkout_for
@@ -29,6 +33,7 @@ from mams_tools.runs.planning import Request, make_plan
 from mams_tools.runs.training import train
 from support.backbones import checkout_or_skip, micro, pristine_copy
 from support.runs import request, untrained
+from support.saved import alone, evaluated_captions, loaded_captions, source_of
 
 
 def readme_flags(dataset):
@@ -120,7 +125,17 @@ def launch(workspace, out, launchers, *flags, dataset="youcook"):
     return read_weights(out / "pytorch_model.bin.1")
 
 
-def test_the_readmes_youcook_command_takes_mams_flags_on_two_ranks(workspace, tmp_path):
+def run_here(workspace, out, *flags):
+    """The script's caption of each clip, which it writes once for each of the clip's two references."""
+    folder, small = workspace
+    arguments = [*small, "--stage_two", "--do_lower_case", f"--output_dir={out}", *flags]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PATH", "")
+        with loaded_script(folder / "UniVL", SCRIPT, arguments, main=True):
+            return (out / "hyp.txt").read_text().splitlines()[::2]
+
+
+def test_the_readmes_youcook_command_takes_mams_flags_on_two_ranks(workspace, manifests, command, tmp_path, caplog):
     launcher = [
         "-m",
         "torch.distributed.launch",
@@ -133,6 +148,31 @@ def test_the_readmes_youcook_command_takes_mams_flags_on_two_ranks(workspace, tm
     assert len(state["mams.calibration._extra_state"]) == 32
     assert list((tmp_path / "tensorboard").iterdir())
 
+    checkpoint, checkout = tmp_path / "pytorch_model.bin.1", workspace[0] / "UniVL"
+    assert source_of(checkpoint, checkout).config == MamsConfig(small_frames=(2,))
+    torch.save(state | {"args": argparse.Namespace()}, with_arguments := tmp_path / "with-arguments.bin")
+    with caplog.at_level(logging.INFO):
+        flags = ("--mams-method=mams", "--mams-small-frames=2", f"--init_model={with_arguments}")
+        expected = run_here(workspace, tmp_path, "--do_eval", *flags, "--max_words=6")
+    assert "Model config" in caplog.text and "mams.small" not in caplog.text and "unexpected" not in caplog.text
+    sidecar_of(checkpoint).unlink()
+    source = source_of(checkpoint, checkout)  # The training's arguments count, and not that evaluation's.
+    assert (source.config, source.run.settings["max_words"]) == (MamsConfig(small_frames=(2,)), 8)
+    clips, settings = read_manifest(manifests("features"))[:16], ("--set=missing_transcript=", "--set=max_words=6")
+    assert evaluated_captions(command, checkpoint, checkout, clips, tmp_path, *settings) == expected
+
+
+def test_a_baseline_captions_as_in_the_script(workspace, manifests, command, tmp_path):
+    expected = run_here(workspace, tmp_path, "--do_train", "--lr=0.005", "--epochs=6", "--batch_size=4")
+    assert len(set(expected)) > 1
+    best = re.findall(r"Model loaded from (.*)", (tmp_path / "log.txt").read_text())[-1]
+    copy, checkout = alone(Path(best), tmp_path, with_sidecar=True), workspace[0] / "UniVL"
+    clips = read_manifest(manifests("features"))[:16]
+    assert evaluated_captions(command, copy, checkout, clips, tmp_path, "--set=missing_transcript=") == expected
+    sidecar_of(copy).unlink()
+    with pytest.raises(UserError, match="add --set frames=VALUE --set max_words=VALUE --set heads=VALUE"):
+        source_of(copy, checkout)
+
 
 def test_the_readmes_msrvtt_command_runs_without_a_launcher(workspace, tmp_path):
     names = [f"clip{index}" for index in range(6513 + 497 + 2)]  # Upstream splits by position.
@@ -144,6 +184,9 @@ def test_the_readmes_msrvtt_command_runs_without_a_launcher(workspace, tmp_path)
     paths = (f"--data_path={tmp_path / 'data.json'}", f"--features_path={tmp_path / 'features'}")
     launch(workspace, tmp_path, [[]], *paths, "--batch_size=4", "--mams-method=mams-learned", dataset="msrvtt")
     assert len((tmp_path / "hyp.txt").read_text().split("\n")) == 3
+    np.save(tmp_path / "clip.npy", np.eye(6, 12))
+    captions = loaded_captions(tmp_path / "pytorch_model.bin.1", workspace[0] / "UniVL", [tmp_path / "clip.npy"])
+    assert captions * 2 == (tmp_path / "hyp.txt").read_text().splitlines()
 
 
 @pytest.mark.slow

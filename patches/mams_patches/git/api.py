@@ -16,9 +16,11 @@ from mams_core import Batch, Glance, Mams, MamsConfig, without_dropout
 from mams_patches.errors import UserError
 from mams_patches.files import read_record, write_json
 from mams_patches.git.adapter import GitAdapter, read_video
+from mams_patches.git.published import fill_temporal_embeddings, require_finite
 from mams_patches.hooks import Hooks
 from mams_patches.models.captioner import attach_mams, mams_of
-from mams_patches.models.weights import account_for, read_weights, save_weights
+from mams_patches.models.hub import require_transformers
+from mams_patches.models.weights import account_for, read_weights, save_weights, without_mams
 
 FORMAT = 1
 CONFIG_FILE, WEIGHTS_FILE = "mams_config.json", "mams.safetensors"
@@ -28,13 +30,17 @@ def attach(model: Any, config: MamsConfig | None = None, *, seed: int = 0) -> An
     """Add MAMS to `model` in place, and return it. Do this before building the optimiser.
 
     From then on, a call with `labels` gives MAMS's loss, and `generate` routes each video.
+    Temporal embeddings that `from_pretrained` left unset get their published values.
     """
+    require_transformers()
     if not isinstance(model, GitForCausalLM):
         raise UserError(f"expected a GitForCausalLM, not a {type(model).__name__}")
     if mams_of(model) is not None:
         raise UserError("this model already has MAMS; remove it first")
     if not model.config.num_image_with_embedding:
         raise UserError("this GIT model reads single images; load it with num_image_with_embedding=FRAMES")
+    fill_temporal_embeddings(model)
+    require_finite(model.state_dict(), "this model")
     attach_mams(model, GitAdapter(model), config or MamsConfig(), seed)
     model.mams.train(model.training)
     # A subclass, and not patched methods, so that a deep copy of the model uses its own MAMS.
@@ -60,7 +66,7 @@ def calibrate(model: Any, videos: Iterable[Tensor]) -> None:
 def save(model: Any, folder: str | os.PathLike[str], **options: Any) -> None:
     """Write an ordinary transformers folder of the large model, with MAMS's config and weights beside it."""
     mams, folder = _mams(model), Path(folder)
-    large = {name: tensor for name, tensor in model.state_dict().items() if not name.startswith("mams.")}
+    large = without_mams(model.state_dict())
     with Hooks() as hooks:
         hooks.replace(model, "mams", torch.nn.Module())
         model.__class__.__base__.save_pretrained(model, folder, **{**options, "state_dict": large})

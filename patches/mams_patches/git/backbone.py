@@ -17,7 +17,7 @@ from mams_patches.git.captioner import GitCaptioner
 from mams_patches.git.settings import PRETRAINED, GitSettings, recipe
 from mams_patches.hooks import Hooks
 from mams_patches.models.captioner import attach_mams
-from mams_patches.models.weights import account_for, restore_mams
+from mams_patches.models.weights import account_for, restore_mams, without_mams
 from mams_patches.runs.folder import Run
 from mams_patches.training.run_trainer import RunTrainer
 
@@ -36,19 +36,22 @@ class GitBackbone(Backbone[GitSettings]):
     def frame_size(self, settings: GitSettings) -> int:
         return settings.image_size
 
+    def default_weights(self, settings: GitSettings) -> str | None:
+        return None if settings.from_scratch else PRETRAINED
+
     def write_assets(
         self, settings: GitSettings, clips: Sequence[Clip], weights: str | None, folder: Path
     ) -> GitSettings:
-        return building.write_assets(settings, clips, _source(settings, weights), folder)
+        return building.write_assets(settings, clips, weights or self.default_weights(settings), folder)
 
     def train(self, run: Run, clips: Sequence[Clip], checkout: Path | None, trainer: RunTrainer) -> None:
         settings = self.settings(run)
         captioner = self._build(run)
         model = captioner.model.train()
-        if (source := _source(settings, run.weights)) is not None:
+        if (source := run.weights or self.default_weights(settings)) is not None:
             state = building.initial_weights(source, settings.frames)
-            account_for(model, state, source, may_lack=["mams.*"], may_add=["mams.*"])
-            model.load_state_dict({name: state[name] for name in state if not name.startswith("mams.")}, strict=False)
+            account_for(model, state, source, mams_apart=True)
+            model.load_state_dict(without_mams(state), strict=False)
             restore_mams(captioner.mams, state, source, from_baseline=True)
 
         groups = [
@@ -80,10 +83,6 @@ class GitBackbone(Backbone[GitSettings]):
         captioner = GitCaptioner(model, run.assets / building.VOCABULARY, settings, read)
         attach_mams(model, captioner.adapter, run.mams, run.seed)
         return captioner
-
-
-def _source(settings: GitSettings, weights: str | None) -> str | None:
-    return weights or (None if settings.from_scratch else PRETRAINED)
 
 
 def _loss_of_loaded(captioner: GitCaptioner, original: Any, *args: Any, loaded: Any = None, **kwargs: Any) -> Any:

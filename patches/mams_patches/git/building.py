@@ -11,30 +11,36 @@ from transformers import GitConfig, GitForCausalLM
 from mams_patches.data.manifest import Clip
 from mams_patches.errors import UserError
 from mams_patches.git.api import CONFIG_FILE, WEIGHTS_FILE
+from mams_patches.git.published import read_pretrained
 from mams_patches.git.settings import GitSettings
-from mams_patches.models.hub import model_file, read_model_json
+from mams_patches.models.hub import model_file, read_model_json, require_transformers
 from mams_patches.models.vocabulary import FROM_CAPTIONS, write_vocabulary
 from mams_patches.models.weights import MAMS_PREFIX, read_weights
 
 log = logging.getLogger(__name__)
 VOCABULARY = "vocab.txt"
-_TEMPORAL = "git.img_temporal_embedding."
 
 
 def write_assets(settings: GitSettings, clips: Sequence[Clip], pretrained: str | None, folder: Path) -> GitSettings:
+    require_transformers()
     captions = (caption for clip in clips for caption in clip.captions)
     if pretrained is None:
         words = write_vocabulary(folder / VOCABULARY, FROM_CAPTIONS, captions, settings.vocabulary_words)
         config = _config_from(settings, words)
     else:
+        if Path(pretrained).is_file():  # Its config.json and vocab.txt lie beside it.
+            pretrained = str(Path(pretrained).parent)
         config = _pretrained_config(pretrained)
         write_vocabulary(folder / VOCABULARY, pretrained, captions, settings.vocabulary_words)
-        settings = settings.model_copy(update=_settings_of(config, pretrained))
+        # No recipe names the pixels' normalisation, so it is set only where the user chose it.
+        chosen = settings.model_dump(include=settings.model_fields_set & {"pixel_mean", "pixel_std"})
+        settings = settings.model_copy(update=_settings_of(config, pretrained) | chosen)
     config.save_pretrained(folder)
     return settings
 
 
 def build_model(settings: GitSettings, assets: Path) -> Any:
+    require_transformers()
     config = GitConfig.from_json_file(assets / "config.json")
     config.num_image_with_embedding = settings.frames
     config.hidden_dropout_prob = config.attention_probs_dropout_prob = settings.dropout
@@ -42,24 +48,11 @@ def build_model(settings: GitSettings, assets: Path) -> Any:
 
 
 def initial_weights(source: str, frames: int) -> dict[str, torch.Tensor]:
-    """The weights of a checkpoint file, a model folder or a hub model, with a temporal embedding for each frame."""
-    if Path(source).is_file():
-        state = read_weights(Path(source))
-    else:
-        try:
-            model, loading = GitForCausalLM.from_pretrained(source, dtype=torch.float32, output_loading_info=True)
-        except OSError as error:
-            raise UserError(f"cannot load the weights of {source}: {str(error).splitlines()[0]}") from error
-        if missing := sorted(loading["missing_keys"]):
-            raise UserError(f"{source} lacks {len(missing)} of GIT's tensors, such as {missing[0]}")
-        state = dict(model.state_dict())
-        if (Path(source) / CONFIG_FILE).is_file():
-            state |= {MAMS_PREFIX + name: tensor for name, tensor in read_weights(Path(source) / WEIGHTS_FILE).items()}
-    known = [state.pop(f"{_TEMPORAL}{index}") for index in range(sum(name.startswith(_TEMPORAL) for name in state))]
-    if len(known) != frames:
-        log.info("%s has temporal embeddings for %d frames; spreading them over %d", source, len(known), frames)
-    known = known or [torch.zeros(1, 1, state["git.visual_projection.visual_projection.0.weight"].shape[1])]
-    return state | {f"{_TEMPORAL}{index}": known[index * len(known) // frames] for index in range(frames)}
+    """With MAMS's, if `source` is a folder that `save` wrote."""
+    state = read_pretrained(source, frames)
+    if (Path(source) / CONFIG_FILE).is_file():
+        state |= {MAMS_PREFIX + name: tensor for name, tensor in read_weights(Path(source) / WEIGHTS_FILE).items()}
+    return state
 
 
 def _config_from(settings: GitSettings, words: int) -> Any:

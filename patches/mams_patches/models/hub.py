@@ -4,6 +4,7 @@ import contextlib
 import json
 import logging
 from collections.abc import Sequence
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,18 @@ from safetensors import SafetensorError
 from mams_patches.errors import UserError
 
 log = logging.getLogger(__name__)
+TRANSFORMERS = "transformers>=5.27"
+
+
+def require_transformers() -> None:
+    """An image may come with an older one than pip would install. Under 5.17, GIT's cached captions are wrong."""
+    from transformers.utils.versions import require_version
+
+    try:
+        require_version(TRANSFORMERS)
+    except ImportError:
+        found = metadata.version("transformers")
+        raise UserError(f"transformers {found} can give wrong captions; run: pip install '{TRANSFORMERS}'") from None
 
 
 def model_folder(source: str, needed: Sequence[str] = ("*.safetensors",), option: str = "--model") -> Path:
@@ -66,10 +79,11 @@ def read_model_json(path: Path) -> dict[str, Any]:
         raise UserError(f"{path} is not a JSON object: {error}") from None
 
 
-def load_pretrained(kind: Any, folder: Path, **options: Any) -> Any:
+def load_pretrained(kind: Any, folder: Path | str, **options: Any) -> Any:
     """`kind.from_pretrained` without its chatter, and an error where it would leave a tensor random."""
     from transformers.utils import logging as display
 
+    require_transformers()
     with contextlib.ExitStack() as quiet:
         quiet.callback(display.set_verbosity, display.get_verbosity())
         display.set_verbosity_error()

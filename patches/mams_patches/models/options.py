@@ -1,5 +1,6 @@
 """What a caller may choose when captioning. It does not import torch, so the command line can use it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -20,6 +21,8 @@ class Loading:
     glance: str | None = None
     checkout: Path | None = None
     decoder: Decoder = "fast"
+    settings: Mapping[str, Any] | None = None
+    """For a checkpoint of an upstream script: what neither its tensors nor the files beside it tell."""
 
     def __post_init__(self) -> None:
         _require_one_of("precision", self.precision, get_args(Precision))

@@ -1,11 +1,15 @@
 """Reading and writing weights, and accounting for every tensor of a load."""
 
+import argparse
 import fnmatch
 import json
 import logging
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
@@ -17,6 +21,14 @@ from mams_patches.files import atomic_path
 
 MAMS_PREFIX = "mams."
 log = logging.getLogger(__name__)
+_NUMPY_SCALAR: Any = np.float64(0).__reduce__()[0]
+# What training scripts keep beside their weights. Building these runs none of the file's code.
+_PLAIN_DATA: list[Any] = [
+    argparse.Namespace,
+    *((_NUMPY_SCALAR, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")),  # NumPy 1 and 2
+    np.dtype,
+    *{type(np.dtype(code)) for code in "?U" + np.typecodes["AllInteger"] + np.typecodes["AllFloat"]},
+]
 
 
 def save_weights(state: Mapping[str, Tensor], path: Path) -> None:
@@ -39,21 +51,30 @@ def save_weights(state: Mapping[str, Tensor], path: Path) -> None:
 
 
 def read_weights(path: Path) -> dict[str, Tensor]:
-    """Read safetensors, or a torch checkpoint without running any code in it."""
+    """Read safetensors, or a torch checkpoint without running any code in it. Only tensors and dicts are kept."""
     if not path.is_file():
         raise UserError(f"{path}: no such weights file")
     try:
         if path.suffix != ".safetensors":
-            state = torch.load(path, map_location="cpu", weights_only=True)
+            callers = torch.serialization.get_safe_globals()  # The block would take these away as it ends.
+            with torch.serialization.safe_globals([each for each in _PLAIN_DATA if each not in callers]):
+                state = torch.load(path, map_location="cpu", weights_only=True)
         else:
             with safe_open(path, "pt") as stored:
                 state = {name: stored.get_tensor(name) for name in stored.keys()}  # noqa: SIM118
                 aliases = json.loads((stored.metadata() or {}).get("aliases", "{}"))
             state.update({name: state[owner] for name, owner in aliases.items()})
     except Exception as error:  # The unpickler raises whatever the damaged bytes lead it to.
+        if refused := re.search(r"GLOBAL ([\w.]+)", str(error)):
+            raise UserError(
+                f"{path} holds more than tensors: a {refused[1]}, and reading that could run code. "
+                "If you trust the file, load it with torch.load(weights_only=False) and save only its tensors"
+            ) from error
         raise UserError(f"{path} is damaged, or holds more than tensors ({type(error).__name__})") from error
     if not isinstance(state, dict):
         raise UserError(f"{path} holds a {type(state).__name__}, not named weights")
+    for name in [name for name, value in state.items() if not isinstance(value, Tensor | dict)]:
+        del state[name]
     return state
 
 
@@ -64,9 +85,15 @@ def account_for(
     *,
     may_lack: Sequence[str] = (),
     may_add: Sequence[str] = (),
+    mams_apart: bool = False,
 ) -> None:
-    """Report the tensors of `state` that are missing, unexpected or mis-shaped, and fail unless a pattern allows it."""
-    expected = model.state_dict()
+    """Report the tensors of `state` that are missing, unexpected or mis-shaped, and fail unless a pattern allows it.
+
+    `mams_apart` leaves MAMS's own tensors, on both sides, to `restore_mams`.
+    """
+    expected: Mapping[str, Tensor] = model.state_dict()
+    if mams_apart:
+        expected, state = without_mams(expected), without_mams(state)
     missing = [name for name in expected if name not in state]
     unexpected = [name for name in state if name not in expected]
     misshaped = [
@@ -90,6 +117,10 @@ def load_exactly(model: nn.Module, path: Path) -> None:
 
 def mams_part(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {name.removeprefix(MAMS_PREFIX): tensor for name, tensor in state.items() if name.startswith(MAMS_PREFIX)}
+
+
+def without_mams(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: tensor for name, tensor in state.items() if not name.startswith(MAMS_PREFIX)}
 
 
 def restore_mams(mams: Mams | None, state: Mapping[str, Tensor], source: object, *, from_baseline: bool) -> None:

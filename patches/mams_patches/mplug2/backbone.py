@@ -8,18 +8,22 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
+import numpy as np
+
 from mams_patches import ranks
 from mams_patches.backbone import Backbone
 from mams_patches.data.manifest import Clip
 from mams_patches.errors import UserError
 from mams_patches.hooks import Hooks
 from mams_patches.injection.flags import flags_for
+from mams_patches.injection.saved import SavedModel
 from mams_patches.injection.script import current_hooks, loaded_script, run_script
 from mams_patches.injection.stand_ins.downloads import bert_weights
 from mams_patches.models.captioner import TrainedCaptioner, attach_mams
 from mams_patches.models.vocabulary import write_vocabulary
 from mams_patches.mplug2 import compat, configuration, data
 from mams_patches.mplug2.captioner import MPlug2Captioner
+from mams_patches.mplug2.script.saved import read_saved
 from mams_patches.mplug2.settings import MPlug2Settings, recipe
 from mams_patches.mplug2.weights import clip
 from mams_patches.mplug2.weights.building import Start, build_model
@@ -34,6 +38,7 @@ class MPlug2Backbone(Backbone[MPlug2Settings]):
     settings_type = MPlug2Settings
     packages = compat.PACKAGES
     bench_settings = MappingProxyType({"precision": "fp32"})
+    telltale = "visn_emb_norm.weight"
 
     def recipe(self, size: str, method: str, dataset: str | None) -> dict[str, Any]:
         return recipe(size, method, dataset)
@@ -99,6 +104,14 @@ class MPlug2Backbone(Backbone[MPlug2Settings]):
         with Hooks() as hooks:
             checkpoint.hand_to_script(hooks, captioner, settings.ignore_weights, from_baseline=False)
             captioner.model.load_state_dict(checkpoint.state, strict=False)
+
+    def read_saved(self, saved: SavedModel, checkout: Path, assets: Path) -> None:
+        read_saved(saved, checkout, assets)
+
+    def script_frames(self, available: int, count: int) -> np.ndarray:
+        """The middle frame of each of `count` parts. A video with too few repeats its last."""
+        edges = np.linspace(0, available, min(count, available) + 1).astype(int)
+        return np.pad((edges[:-1] + edges[1:] - 1) // 2, (0, max(count - available, 0)), mode="edge")
 
 
 def _check_weights(settings: MPlug2Settings, weights: Path) -> None:

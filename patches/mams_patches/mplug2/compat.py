@@ -42,7 +42,7 @@ def provide_packages(hooks: Hooks) -> None:
     hooks.enter_context(warnings.catch_warnings())  # The script silences all warnings.
     for module, name in ((ImageFile, "LOAD_TRUNCATED_IMAGES"), (Image, "MAX_IMAGE_PIXELS")):
         hooks.replace(module, name, getattr(module, name))  # Its data sets change these at import.
-    hooks.provide("ruamel_yaml", Loader=None, load=_load_yaml, dump=dump_yaml)
+    hooks.provide("ruamel_yaml", Loader=None, load=load_yaml, dump=dump_yaml)
     provide_decord(hooks)
     if not is_installed("language_evaluation"):
         hooks.provide("language_evaluation", CocoEvaluator=CocoEvaluator)
@@ -83,7 +83,7 @@ def dump_yaml(value: Any, stream: IO[str]) -> None:
         _yaml().dump(value, stream)
 
 
-def _load_yaml(stream: IO[str], Loader: None = None) -> Any:
+def load_yaml(stream: IO[Any], Loader: None = None) -> Any:
     with stream:
         return _yaml().load(stream)
 

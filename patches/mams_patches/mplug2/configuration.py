@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from mams_patches.files import write_json
+from mams_patches.injection.saved import read_overrides
 from mams_patches.mplug2.compat import dump_yaml
 from mams_patches.mplug2.schedule import BATCHES_PER_UPDATE
 from mams_patches.mplug2.settings import PATCH, POSITIONS, MPlug2Settings
@@ -19,7 +20,8 @@ def write_config(
     folder: Path, settings: MPlug2Settings, assets: Path, annotations: Path, epochs: int
 ) -> dict[str, Any]:
     words = (assets / VOCABULARY).read_bytes().count(b"\n")
-    write_json(folder / "bert.json", _bert_config(settings, words))
+    overrides = read_overrides(assets)
+    write_json(folder / "bert.json", _bert_config(settings, words) | overrides.get("bert", {}))
     rate, vision_rate = settings.learning_rate, settings.learning_rate * settings.vision_rate_factor
     least_rate = min(_LEAST_RATE, rate, vision_rate)
     config = {
@@ -52,6 +54,7 @@ def write_config(
             "decay_rate": 1,
             "cooldown_epochs": 0,
         },
+        **overrides.get("config", {}),
     }
     dump_yaml(config, (folder / CONFIG).open("w", encoding="utf-8"))
     return config

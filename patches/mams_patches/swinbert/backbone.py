@@ -7,12 +7,16 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
+
 from mams_patches import ranks
 from mams_patches.backbone import Backbone
 from mams_patches.data.manifest import Clip
 from mams_patches.errors import UserError
 from mams_patches.files import write_json
 from mams_patches.injection.flags import flags_for
+from mams_patches.injection.saved import SavedModel, read_overrides
 from mams_patches.injection.script import HOOKS_NAME, loaded_script, run_script
 from mams_patches.models.captioner import TrainedCaptioner
 from mams_patches.models.vocabulary import write_vocabulary
@@ -22,7 +26,10 @@ from mams_patches.swinbert import export
 from mams_patches.swinbert.checkpoint import MASK
 from mams_patches.swinbert.encoders import VIDEO_SWIN_HOME
 from mams_patches.swinbert.options import NO_WEIGHTS
+from mams_patches.swinbert.script.saved import read_saved
 from mams_patches.swinbert.settings import (
+    CHECKOUT_BERT,
+    CHECKOUT_WORDS,
     FRAMES_PER_SLOT,
     FROM_CHECKOUT,
     PIXELS_PER_TOKEN,
@@ -34,8 +41,6 @@ from mams_patches.training.run_trainer import RunTrainer
 
 SCRIPT = "src/tasks/run_caption_VidSwinBert.py"
 _KINETICS = "swin_base_patch244_window877_kinetics600_22k.pth"
-_CHECKOUT_BERT = "models/captioning/bert-base-uncased"
-_CHECKOUT_WORDS = 30522
 _INITIAL_MODEL = Path("initial", "model.bin")
 _MASK_EXPANSIONS = {"random": -1, "diagonal": 0, "bilinear": 1}
 _MOST_MASKED_WORDS = 45
@@ -46,6 +51,7 @@ class SwinBertBackbone(Backbone[SwinBertSettings]):
     frames_per_slot = FRAMES_PER_SLOT
     packages = ("addict", "easydict", "einops", "six", "yaml")
     bench_steps = 19
+    telltale = "trans_encoder.bert.img_embedding.weight"
 
     def recipe(self, size: str, method: str, dataset: str | None) -> dict[str, Any]:
         return recipe(size, method, dataset)
@@ -61,7 +67,7 @@ class SwinBertBackbone(Backbone[SwinBertSettings]):
             if not Path(weights).is_file():
                 raise UserError(f"--weights {weights} is not a file or a run; give {_KINETICS} or a model.bin")
             _is_whole_model(Path(weights))
-        words = _CHECKOUT_WORDS
+        words = CHECKOUT_WORDS
         if settings.vocabulary != FROM_CHECKOUT:
             captions = (caption for clip in clips for caption in clip.captions)
             words = write_vocabulary(folder / "vocab.txt", settings.vocabulary, captions, settings.vocabulary_words)
@@ -126,11 +132,18 @@ class SwinBertBackbone(Backbone[SwinBertSettings]):
         slots = math.isqrt(len(mask)) // (settings.resolution // PIXELS_PER_TOKEN) ** 2
         return settings.model_copy(update={"frames": max(slots, 1) * FRAMES_PER_SLOT})
 
+    def read_saved(self, saved: SavedModel, checkout: Path, assets: Path) -> None:
+        read_saved(saved, checkout, assets)
+
+    def script_frames(self, available: int, count: int) -> np.ndarray:
+        """Evenly spaced from the first to the last, and rounded as torch rounds them."""
+        return torch.linspace(0, available - 1, count).long().numpy()
+
     def _arguments(self, run: Run, checkout: Path, of_task: dict[str, Any]) -> list[str]:
         settings = self.settings(run)
         options = {
             "model_name_or_path": run.assets,
-            "tokenizer_name": checkout / _CHECKOUT_BERT if settings.vocabulary == FROM_CHECKOUT else run.assets,
+            "tokenizer_name": checkout / CHECKOUT_BERT if settings.vocabulary == FROM_CHECKOUT else run.assets,
             "do_lower_case": True,
             "max_num_frames": settings.frames,
             "img_res": settings.resolution,
@@ -161,7 +174,7 @@ class SwinBertBackbone(Backbone[SwinBertSettings]):
             "output_dir": run.logs / "upstream",
         }
         return [
-            *(f"--{name}={value}" for name, value in (options | of_task).items()),
+            *(f"--{name}={value}" for name, value in (options | read_overrides(run.assets) | of_task).items()),
             *("--mams-swin-depths", *map(str, settings.swin_depths)),
             *("--mams-swin-window", *map(str, settings.swin_window)),
             "--mams-mend-transfer",

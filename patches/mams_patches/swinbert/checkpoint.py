@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from mams_core import Mams
 from mams_patches.hooks import Hooks
-from mams_patches.models.weights import MAMS_PREFIX, account_for, read_weights, restore_mams
+from mams_patches.models.weights import account_for, read_weights, restore_mams
 from mams_patches.swinbert.compat import Overridden
 
 log = logging.getLogger(__name__)
@@ -53,12 +53,12 @@ class CheckpointWatch(Hooks):
 
     def _load_state_dict(self, original: Callable[..., Any], state: dict[str, Tensor], strict: bool) -> Any:
         self.loaded, self.loaded_whole = True, state is self.state
-        may_add = (f"{MAMS_PREFIX}*", *([MASK] if self.args.do_train else []))
+        may_add = [MASK] if self.args.do_train else []
         if self.loaded_whole:
-            account_for(self.model, state, self.source, may_add=may_add)
+            account_for(self.model, state, self.source, may_add=may_add, mams_apart=True)
         elif self.args.get("mams_mend_transfer"):
             state = {name: tensor for name, tensor in self.state.items() if name != MASK}
-            account_for(self.model, state, self.source, may_lack=[MASK], may_add=may_add)
+            account_for(self.model, state, self.source, may_lack=[MASK], may_add=may_add, mams_apart=True)
         else:
             log.warning(
                 "warning: across frame counts upstream loads %d of the %d tensors of %s; pass --mams-mend-transfer",

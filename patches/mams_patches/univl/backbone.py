@@ -17,6 +17,7 @@ from mams_patches.data.video import read_frames
 from mams_patches.errors import UserError
 from mams_patches.files import atomic_path
 from mams_patches.injection.flags import flags_for
+from mams_patches.injection.saved import SavedModel, read_overrides
 from mams_patches.injection.script import HOOKS_NAME, loaded_script, run_script
 from mams_patches.models.captioner import TrainedCaptioner
 from mams_patches.models.vocabulary import bert_words
@@ -24,6 +25,7 @@ from mams_patches.models.weights import account_for, read_weights
 from mams_patches.runs.folder import Run
 from mams_patches.training.run_trainer import RunTrainer
 from mams_patches.univl import assets, export, rows
+from mams_patches.univl.saved import read_saved
 from mams_patches.univl.script_hooks import PRETRAINING_HEADS
 from mams_patches.univl.settings import UniVLSettings, recipe
 
@@ -41,6 +43,7 @@ class UniVLBackbone(Backbone[UniVLSettings]):
     asset_settings = (*Backbone.asset_settings, "width", "heads", "dropout", "feature_width")
     packages = ("pandas",)
     bench_settings = MappingProxyType({"frames": 96})
+    telltale = "normalize_video.visual_norm2d.weight"
 
     def recipe(self, size: str, method: str, dataset: str | None) -> dict[str, Any]:
         return recipe(size, method, dataset)
@@ -102,6 +105,9 @@ class UniVLBackbone(Backbone[UniVLSettings]):
         account_for(captioner.model, state, weights, may_add=PRETRAINING_HEADS)
         captioner.model.load_state_dict(state, strict=False)
 
+    def read_saved(self, saved: SavedModel, checkout: Path, assets: Path) -> None:
+        read_saved(saved, checkout, assets)
+
     def pictures(self, settings: UniVLSettings, clip: Clip) -> np.ndarray | None:
         if clip.video is None or not clip.video.is_file():
             return None
@@ -147,7 +153,8 @@ class UniVLBackbone(Backbone[UniVLSettings]):
             "seed": run.seed,
             "output_dir": run.logs / "upstream",
         }
-        fixed = ["--stage_two", "--do_lower_case", *flags_for(run.method, run.mams)]
+        lower_case = ["--do_lower_case"] if read_overrides(run.assets).get("do_lower_case", True) else []
+        fixed = ["--stage_two", *lower_case, *flags_for(run.method, run.mams)]
         return [*fixed, *(f"--{name}={value}" for name, value in options.items())]
 
 

@@ -12,14 +12,16 @@ from mams_patches.errors import UserError
 from mams_patches.hooks import Hooks
 from mams_patches.injection import flags
 from mams_patches.injection.script import Original, run_main
+from mams_patches.injection.sidecar import write_sidecar
 from mams_patches.models.calibration import calibrate, calibration_is_due
 from mams_patches.models.captioner import attach_mams
-from mams_patches.models.weights import account_for, restore_mams
+from mams_patches.models.weights import MAMS_PREFIX, account_for, read_weights, restore_mams
 from mams_patches.runs.settings import CALIBRATION_CLIPS
 from mams_patches.training.engines.native import autocast
 from mams_patches.training.trainer import trainer_in_charge
 from mams_patches.univl import compat
 from mams_patches.univl.adapter import as_batch
+from mams_patches.univl.assets import PARTS
 from mams_patches.univl.bert import bert_folder
 from mams_patches.univl.captioner import UniVLCaptioner
 from mams_patches.univl.settings import UniVLSettings
@@ -54,6 +56,8 @@ class ScriptHooks:
         hooks.wrap(script, "main", run_main)
         for name in ("get_args", "prep_optimizer", "save_model", "load_model", "eval_epoch", "beam_decode_step"):
             hooks.wrap(script, name, getattr(self, name))
+        hooks.wrap(script, "init_model", self.init_model)
+        hooks.wrap(script["UniVL"], "init_preweight", self.init_preweight)
         for loaders in script["DATALOADER_DICT"].values():
             hooks.wrap(loaders, "train", self.dataloader_train)
         if managed:  # `mams train` saves and validates by itself, and never on the split that it reports.
@@ -65,7 +69,7 @@ class ScriptHooks:
         args = self.args
         if state is not None:
             may_lack = _NOT_IN_STAGE_ONE if args.do_train else ()
-            account_for(model, state, source, may_lack=may_lack, may_add=("mams.*", *PRETRAINING_HEADS))
+            account_for(model, state, source, may_lack=may_lack, may_add=PRETRAINING_HEADS, mams_apart=True)
         settings = self.trainer.settings if isinstance(self.trainer.settings, UniVLSettings) else None
         self.captioner = UniVLCaptioner(self.script, model, settings)
         self.captioner.fast = args.mams_decoder == "fast"
@@ -89,6 +93,20 @@ class ScriptHooks:
         namespace: argparse.Namespace = args
         return namespace
 
+    def init_model(self, original: Original, args: Any, *rest: Any) -> Any:
+        with Hooks() as hooks:
+            if args.init_model:
+                state = read_weights(Path(args.init_model))
+                hooks.replace(torch, "load", lambda path, map_location: state)
+            return original(args, *rest)
+
+    def init_preweight(self, original: Original, model: Any, state: dict[str, Tensor], **options: Any) -> Any:
+        """Upstream would list MAMS's tensors as unused. It renames others in `state` itself, which `attach` needs."""
+        ours = {name: state.pop(name) for name in list(state) if name.startswith(MAMS_PREFIX)}
+        model = original(model, state, **options)
+        state.update(ours)
+        return model
+
     def dataloader_train(self, original: Original, *args: Any) -> tuple[Any, int, Any]:
         loader, length, sampler = original(*args)
         self.training_samples = loader.dataset
@@ -107,7 +125,10 @@ class ScriptHooks:
 
     def save_model(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         self._calibrate()
-        return original(*args, **kwargs)
+        file = original(*args, **kwargs)
+        configs = {part: getattr(self.captioner.model, f"{part}_config").to_dict() for part in PARTS}
+        write_sidecar(Path(file), self.config, vars(self.args), configs, self.captioner.tokenizer.vocab)
+        return file
 
     def load_model(self, original: Original, epoch: int, *args: Any, model_file: str | None = None) -> Any:
         """Upstream has no best file after one epoch, or while BLEU-4 is 0. The last one serves then."""

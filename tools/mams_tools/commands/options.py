@@ -12,7 +12,10 @@ from mams_patches.runs.settings import parse_value
 
 ModelOption = Annotated[
     str | None,
-    typer.Option(metavar="NAME", help="A hub name, a model's folder or a run. Default: SmolVLM2-256M-Video-Instruct."),
+    typer.Option(
+        metavar="NAME",
+        help="A hub name, a model's folder, a run or an upstream checkpoint. Default: SmolVLM2-256M-Video-Instruct.",
+    ),
 ]
 DeviceOption = Annotated[str, typer.Option(help="cpu, cuda, cuda:N or mps. auto takes a CUDA GPU if there is one.")]
 PrecisionOption = Annotated[Precision, typer.Option(help="auto: the hardware's fastest; fp32 for a run.")]
@@ -33,6 +36,9 @@ BeamsOption = Annotated[int | None, typer.Option(min=1, help="Default: 3; 1 with
 
 SkipBadFlag = Annotated[bool, typer.Option("--skip-bad", help="Leave out and count unreadable videos.")]
 SetOption = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any configuration field.")]
+CheckpointSetOption = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="What an upstream checkpoint does not record.")
+]
 SplitOption = Annotated[Literal["train", "val", "test"], typer.Option()]
 DataOption = Annotated[Path | None, typer.Option(help="A manifest, if not the one that the run trained on.")]
 

@@ -67,9 +67,11 @@ def evaluate(
     decoder: options.DecoderOption = "fast",
     skip_bad: options.SkipBadFlag = False,
     checkout: options.CheckoutOption = None,
+    assignments: options.CheckpointSetOption = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Caption and score a split, with a run or a pretrained model."""
+    """Caption and score a split, with a run, an upstream checkpoint or a pretrained model."""
+    settings = options.parse_assignments(assignments)
     names = [name.strip() for name in metrics.split(",")]
     name, others = options.model_and_videos([run] if run else [], model)
     if others:
@@ -79,7 +81,7 @@ def evaluate(
         from mams_tools.runs import evaluation
 
         result = evaluation.evaluate(
-            find_source(name, Loading(device, precision, glance, checkout, decoder)),
+            find_source(name, Loading(device, precision, glance, checkout, decoder, settings=settings)),
             split,
             manifest=data,
             routing=Routing(module, small_share, budget),

@@ -14,6 +14,7 @@ from mams_patches.data.manifest import Clip
 from mams_patches.errors import UserError
 from mams_patches.runs.checkpoints import chosen_checkpoint
 from mams_patches.runs.folder import Run
+from mams_patches.runs.settings import TrainSettings
 from mams_patches.series.checkouts import upstream, upstream_names
 from mams_tools.runs.planning import Plan, Request
 
@@ -29,7 +30,8 @@ def create_run(request: Request, plan: Plan, clips: Sequence[Clip], data_digest:
     """`clips` are the training clips."""
     assert request.data is not None
     out, manifest = request.out.resolve(), request.data.resolve()
-    weights = request.weights
+    backbone = load_backbone(plan.backbone)
+    weights = request.weights or backbone.default_weights(plan.settings)
     if plan.parent is not None:
         weights = str(chosen_checkpoint(plan.parent).weights)
     elif weights is not None and Path(weights).exists():
@@ -41,7 +43,8 @@ def create_run(request: Request, plan: Plan, clips: Sequence[Clip], data_digest:
         if plan.parent is not None:
             shutil.copytree(plan.parent.assets, draft / "assets")
         else:
-            settings = load_backbone(plan.backbone).write_assets(settings, clips, weights, draft / "assets")
+            settings = backbone.write_assets(settings, clips, weights, draft / "assets")
+            _require_kept(request, plan.settings, settings, weights)
         run = Run(
             folder=draft,
             backbone=plan.backbone,
@@ -63,6 +66,13 @@ def create_run(request: Request, plan: Plan, clips: Sequence[Clip], data_digest:
             require_unused(out)
             raise
     return replace(run, folder=out)
+
+
+def _require_kept(request: Request, planned: TrainSettings, fitted: TrainSettings, weights: str | None) -> None:
+    """The weights may replace a recipe's value, but never one that the user gave."""
+    for name, value in planned:
+        if request.settings.get(name) is not None and (decided := getattr(fitted, name)) != value:
+            raise UserError(f"{weights} decides {name}={decided}, so it cannot be {value}; leave out --set {name}")
 
 
 def installed_versions() -> dict[str, str]:

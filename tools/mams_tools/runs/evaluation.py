@@ -145,6 +145,8 @@ def _result_name(
     parts = [split] if manifest is None or manifest.resolve() in own_manifests else [split, data.digest(clips)[:8]]
     parts += [f"{key.replace('small_', 'inference_')}={value}" for key, value in changed(routing).items()]
     others = changed(wording) | {key: getattr(source.loading, key) for key in ("precision", "glance")}
+    if source.loading.settings:
+        others["settings"] = sorted(source.loading.settings.items())
     if run is None or is_elsewhere or others != {"precision": "auto", "glance": None}:
         parts.append(hashlib.sha256(json.dumps([source.name, others]).encode()).hexdigest()[:8])
     return "-".join(parts)

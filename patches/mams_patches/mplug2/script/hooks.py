@@ -15,8 +15,10 @@ from mams_patches.errors import UserError
 from mams_patches.hooks import Hooks
 from mams_patches.injection import flags
 from mams_patches.injection.script import Original, run_main
+from mams_patches.injection.sidecar import write_sidecar
 from mams_patches.models.calibration import calibrate, calibration_is_due
 from mams_patches.models.captioner import attach_mams
+from mams_patches.models.hub import read_model_json
 from mams_patches.mplug2 import compat, data
 from mams_patches.mplug2.captioner import MPlug2Captioner
 from mams_patches.mplug2.script import flags as script_flags
@@ -58,7 +60,14 @@ class ScriptHooks:
         logs, epochs = Path(args.output_dir) / "tensorboard", config["schedular"]["epochs"]
         self.trainer = flags.trainer_for(args, logs, args.accum_steps, epochs, **amp)
         self.checkpoint = ScriptCheckpoint(Path(args.checkpoint)) if args.checkpoint else None
-        original(args, config)
+        with Hooks() as hooks:
+            hooks.wrap(torch, "save", self.save)
+            original(args, config)
+
+    def save(self, original: Original, content: Any, file: Any, *rest: Any, **options: Any) -> None:
+        original(content, file, *rest, **options)
+        if isinstance(content, dict) and content.get("config") is self.config:  # the script's own checkpoint
+            write_sidecar(Path(file), self.method, vars(self.args), self.configs, self.captioner.model.tokenizer.vocab)
 
     def chosen_switches(self) -> Switches:
         return script_flags.switches_from(self.args)
@@ -78,6 +87,7 @@ class ScriptHooks:
     def attach(self, model: Any) -> None:
         """Called before the script builds its optimiser and then loads its checkpoint."""
         self.captioner = MPlug2Captioner(model, self.config, self.switches, self.read)
+        self.configs = {"bert": read_model_json(Path(self.config["bert_config"]))}
         self.captioner.fast = self.args.mams_decoder == "fast"
         self.captioner.take_over_forward(self.hooks)
         attach_mams(model, self.captioner.adapter, self.method, self.args.seed)

@@ -10,7 +10,7 @@ from torch import Tensor
 from mams_patches.errors import UserError
 from mams_patches.hooks import Hooks
 from mams_patches.models.captioner import Captioner
-from mams_patches.models.weights import MAMS_PREFIX, account_for, read_weights, restore_mams
+from mams_patches.models.weights import account_for, read_weights, restore_mams, without_mams
 from mams_patches.mplug2.weights.building import unused_tensors
 from mams_patches.mplug2.weights.clip import is_archive
 
@@ -41,13 +41,12 @@ class ScriptCheckpoint:
     def hand_to_script(self, hooks: Hooks, captioner: Captioner, ignored: str, *, from_baseline: bool) -> None:
         """While `hooks` last, the script reads this state, resizes and renames it as ever, and loads it strictly."""
         model, patterns = captioner.model, [pattern.strip() for pattern in ignored.split(",")]
-        may_lack = (f"{MAMS_PREFIX}*", "*.position_ids", *patterns)
-        may_add = (f"{MAMS_PREFIX}*", *unused_tensors(model), *_PRETRAINING, *patterns)
+        may_lack = ("*.position_ids", *patterns)
+        may_add = (*unused_tensors(model), *_PRETRAINING, *patterns)
 
         def load_state_dict(original: Callable[..., Any], state: Mapping[str, Tensor], strict: bool) -> str:
-            own = {name: tensor for name, tensor in state.items() if not name.startswith(MAMS_PREFIX)}
-            account_for(model, own, self.path, may_lack=may_lack, may_add=may_add)
-            original(own, strict=strict)
+            account_for(model, state, self.path, may_lack=may_lack, may_add=may_add, mams_apart=True)
+            original(without_mams(state), strict=strict)
             restore_mams(captioner.mams, state, self.path, from_baseline=from_baseline)
             return "every tensor is accounted for"  # The script prints this.
 

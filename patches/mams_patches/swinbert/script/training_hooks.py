@@ -16,10 +16,12 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
+from mams_patches import ranks
 from mams_patches.backbone import load_backbone
 from mams_patches.errors import UserError
 from mams_patches.injection import flags
 from mams_patches.injection.script import Original
+from mams_patches.injection.sidecar import write_sidecar
 from mams_patches.models.calibration import calibrate, calibration_is_due
 from mams_patches.runs.settings import CALIBRATION_CLIPS
 from mams_patches.swinbert import options, videos
@@ -129,6 +131,9 @@ class TrainingHooks(ScriptHooks):
                 self.trainer.monitor.end_epoch(step // args.global_iters_per_epoch - 1)
             self._calibrate(for_saving=True)
             saver.save_model(folder, step, *state)
+            if ranks.rank() == 0:
+                configs = {"bert": self.captioner.model.config.to_dict()}
+                write_sidecar(Path(folder, "model.bin"), self.config, args, configs, self.tokenizer.vocab)
 
         if self.trainer.keeps_run:
             return original(_for_the_loop(args), *before, self.script["NoOp"](), optimizer, schedule)
