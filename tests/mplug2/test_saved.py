@@ -15,15 +15,16 @@ from mplug2.inputs import SCRIPT
 from support.saved import alone, evaluated_captions, loaded_captions, source_of
 
 
-def scripts_result(checkpoint, inputs):
-    rows = json.loads((checkpoint.parent / "result/caption_result_epoch0.json").read_text())
+def scripts_result(checkpoint, inputs, epoch=0):
+    rows = json.loads((checkpoint.parent / f"result/caption_result_epoch{epoch}.json").read_text())
     return [inputs.folder / "videos" / f"{row['video_id']}.mp4" for row in rows], [row["pred_caption"] for row in rows]
 
 
 def test_a_baseline_needs_only_what_upstream_saves(checkpoint, inputs, tmp_path):
     files, expected = scripts_result(checkpoint, inputs)
     assert all(expected)
-    assert loaded_captions(copy := alone(checkpoint, tmp_path), inputs.checkout, files) == expected
+    copy = alone(checkpoint, tmp_path)
+    assert loaded_captions(copy, inputs.checkout, files) == expected
 
     torch.save({"module": torch.load(copy)["model"]}, copy)
     with pytest.raises(UserError, match="add --set frames=VALUE --set heads=VALUE"):
@@ -34,11 +35,9 @@ def test_a_baseline_needs_only_what_upstream_saves(checkpoint, inputs, tmp_path)
 
 def test_mams_is_found_with_or_without_the_sidecar(script, inputs, command, tmp_path, caplog):
     flags = ("--mams-method=mams-learned", "--mams-small-layers=1", "--mams-fix-prompt", "--temporal_downsampling")
-    script(
-        tmp_path, *flags, "--accum_steps=1", "--no_randaug", rate=0.005, train_file=str(inputs.folder / "long.jsonl")
-    )
+    script(tmp_path, *flags)
     files, expected = scripts_result(checkpoint := tmp_path / "checkpoint_best.pth", inputs)
-    assert len(set(expected)) > 1
+    assert all(expected)
     assert loaded_captions(checkpoint, inputs.checkout, files) == expected
 
     copy, clips = alone(checkpoint, tmp_path), [Clip(file.stem, "test", ("a",), video=file) for file in files]
@@ -49,6 +48,15 @@ def test_mams_is_found_with_or_without_the_sidecar(script, inputs, command, tmp_
     with caplog.at_level(logging.INFO):
         assert evaluated_captions(command, copy, inputs.checkout, clips, tmp_path, "--set=fix_prompt=true") == expected
     assert "missing (mams." not in caplog.text
+
+
+@pytest.mark.slow
+def test_captions_that_depend_on_the_video_are_the_scripts(script, inputs, tmp_path):
+    flags = ("--mams-method=mams", "--mams-fix-prompt", "--accum_steps=1", "--no_randaug")
+    script(tmp_path, *flags, rate=0.005, epochs=2, train_file=str(inputs.folder / "long.jsonl"))
+    files, expected = scripts_result(checkpoint := tmp_path / "checkpoint_01.pth", inputs, 1)
+    assert len(set(expected)) > 1
+    assert loaded_captions(checkpoint, inputs.checkout, files) == expected
 
 
 def test_the_frames_are_the_scripts(inputs):

@@ -79,7 +79,7 @@ def test_a_user_can_account_for_a_tensor(script, edited, tmp_path):
 
 
 def test_a_checkpoint_may_hold_no_objects(script, edited, tmp_path):
-    with pytest.raises(UserError, match="holds more than tensors: a types.SimpleNamespace"):
+    with pytest.raises(UserError, match=r"holds more than tensors: a types\.SimpleNamespace"):
         script(tmp_path, "--evaluate", edited(dict, args=SimpleNamespace()))
 
 

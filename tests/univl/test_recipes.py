@@ -154,7 +154,8 @@ def test_the_readmes_youcook_command_takes_mams_flags_on_two_ranks(workspace, ma
     with caplog.at_level(logging.INFO):
         flags = ("--mams-method=mams", "--mams-small-frames=2", f"--init_model={with_arguments}")
         expected = run_here(workspace, tmp_path, "--do_eval", *flags, "--max_words=6")
-    assert "Model config" in caplog.text and "mams.small" not in caplog.text and "unexpected" not in caplog.text
+    reported = (tmp_path / "log.txt").read_text()
+    assert "Model config" in reported and "mams.small" not in reported and "unexpected" not in reported
     sidecar_of(checkpoint).unlink()
     source = source_of(checkpoint, checkout)  # The training's arguments count, and not that evaluation's.
     assert (source.config, source.run.settings["max_words"]) == (MamsConfig(small_frames=(2,)), 8)
@@ -163,7 +164,7 @@ def test_the_readmes_youcook_command_takes_mams_flags_on_two_ranks(workspace, ma
 
 
 def test_a_baseline_captions_as_in_the_script(workspace, manifests, command, tmp_path):
-    expected = run_here(workspace, tmp_path, "--do_train", "--lr=0.005", "--epochs=6", "--batch_size=4")
+    expected = run_here(workspace, tmp_path, "--do_train", "--lr=0.005", "--epochs=3", "--batch_size=4")
     assert len(set(expected)) > 1
     best = re.findall(r"Model loaded from (.*)", (tmp_path / "log.txt").read_text())[-1]
     copy, checkout = alone(Path(best), tmp_path, with_sidecar=True), workspace[0] / "UniVL"

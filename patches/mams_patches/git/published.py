@@ -42,10 +42,10 @@ def fill_temporal_embeddings(model: Any) -> None:
     embeddings = list(model.git.img_temporal_embedding)
     # transformers marks each tensor that it loads, and torch counts the writes to one.
     unset = [n for n, each in enumerate(embeddings) if not _was_loaded(each) and each._version == 0]
-    if not unset or not hasattr(model, "_weight_conversions"):  # which only `from_pretrained` sets
-        return
     # A deep copy has lost the marks and the counts. It is known to be untrained if the rest is still as published.
     is_copy = not any(map(_was_loaded, model.parameters()))
+    if not unset or (is_copy and not hasattr(model, "_weight_conversions")):  # Only `from_pretrained` sets that.
+        return
     source, revision = model.name_or_path, getattr(model.config, "_commit_hash", None)
     try:
         state = read_pretrained(source, len(embeddings), revision=revision or "main")

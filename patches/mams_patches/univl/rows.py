@@ -24,7 +24,8 @@ def all_rows(settings: UniVLSettings, clip: Clip) -> np.ndarray:
     if settings.feature_model is None:
         raise UserError(
             f"{clip.id} is a video, but univl reads features and no image model is known for them; "
-            "give .npy files, or train on a manifest from `mams prepare --feature-model`"
+            "give .npy files, or train on a manifest from `mams prepare --feature-model` "
+            "(for a checkpoint of upstream's script, --set feature_model=NAME)"
         )
     rows: np.ndarray = _extractor(settings.feature_model).extract(clip.video, clip.start, clip.end)
     return rows
