@@ -164,7 +164,7 @@ def test_the_readmes_youcook_command_takes_mams_flags_on_two_ranks(workspace, ma
 
 
 def test_a_baseline_captions_as_in_the_script(workspace, manifests, command, tmp_path):
-    expected = run_here(workspace, tmp_path, "--do_train", "--lr=0.005", "--epochs=3", "--batch_size=4")
+    expected = run_here(workspace, tmp_path, "--do_train", "--lr=0.005", "--epochs=6", "--batch_size=4")
     assert len(set(expected)) > 1
     best = re.findall(r"Model loaded from (.*)", (tmp_path / "log.txt").read_text())[-1]
     copy, checkout = alone(Path(best), tmp_path, with_sidecar=True), workspace[0] / "UniVL"
