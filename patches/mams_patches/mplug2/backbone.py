@@ -23,11 +23,11 @@ from mams_patches.models.captioner import TrainedCaptioner, attach_mams
 from mams_patches.models.vocabulary import write_vocabulary
 from mams_patches.mplug2 import compat, configuration, data
 from mams_patches.mplug2.captioner import MPlug2Captioner
-from mams_patches.mplug2.script.saved import read_saved
 from mams_patches.mplug2.settings import MPlug2Settings, recipe
 from mams_patches.mplug2.weights import clip
 from mams_patches.mplug2.weights.building import Start, build_model
 from mams_patches.mplug2.weights.checkpoint import PRETRAINED_URL, ScriptCheckpoint
+from mams_patches.mplug2.weights.saved import read_saved
 from mams_patches.runs.folder import Run
 from mams_patches.training.run_trainer import RunTrainer
 
