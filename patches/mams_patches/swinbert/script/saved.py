@@ -49,7 +49,7 @@ def read_saved(saved: SavedModel, checkout: Path, assets: Path) -> None:
 
     named = [checkout / args[flag] for flag in ("config_name", "model_name_or_path") if args.get(flag)]
     config = saved.config("bert", (place / "config.json" if place.is_dir() else place for place in named))
-    saved.find_heads(max(args.get("num_attention_heads") or 0, 0) or config.get("num_attention_heads"))
+    saved.find_heads(max(int(args.get("num_attention_heads") or 0), 0) or config.get("num_attention_heads"))
     saved.require("frames", "heads", "swin_window")
     named = [checkout / args[flag] for flag in ("tokenizer_name", "model_name_or_path") if args.get(flag)]
     published = [checkout / CHECKOUT_BERT] if words == CHECKOUT_WORDS else []
