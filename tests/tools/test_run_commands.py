@@ -144,6 +144,17 @@ def test_no_result_is_lost_to_fewer_metrics_or_other_data(command, run, manifest
     assert (kept["videos"], kept["rouge_l"]) == (3, first["rouge_l"]) and kept["cider"] > 0
 
 
+def test_no_metric_outlives_its_references(command, run, manifests, tmp_path):
+    moved, clips = shutil.copytree(run, tmp_path / "run"), read_manifest(manifests("videos"))
+    record = json.loads((moved / "run.json").read_text())
+    (moved / "run.json").write_text(json.dumps(record | {"manifests": ["../m.jsonl"]}))
+    for metric, references in (("rouge_l", clips), ("cider", [replace(clip, captions=("other",)) for clip in clips])):
+        write_manifest(tmp_path / "m.jsonl", references)
+        command("evaluate", moved, "--tokenizer", "python", "--metrics", metric)
+    kept = json.loads((moved / "metrics" / "test.json").read_text())
+    assert (kept["rouge_l"], kept["cider"]) == (None, 0)
+
+
 def test_caption_takes_files_and_folders_and_names_a_bad_video(command, run, manifests, tmp_path):
     red, green = (clip.video for clip in read_manifest(manifests("videos"))[:2])
     shutil.copy(red, tmp_path / "red.mkv")

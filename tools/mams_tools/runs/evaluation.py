@@ -111,7 +111,8 @@ def evaluate(
         metrics_file.unlink(missing_ok=True)  # They are of other captions.
     write_json_lines(predictions_file, predictions)
 
-    scores = score(captions, {clip.id: clip.captions for clip in clips}, metrics, tokenizer)
+    references = {clip.id: clip.captions for clip in clips}
+    scores = score(captions, references, metrics, tokenizer)
     for note in scores.notes:
         log.warning(note)
     result = {
@@ -124,6 +125,7 @@ def evaluate(
         "skipped": skipped,
         "step": of_run and of_run.checkpoint.step,
         "tokenizer": scores.tokenizer,
+        "scored": hashlib.sha256(json.dumps([captions, references], sort_keys=True).encode()).hexdigest()[:12],
         "notes": list(scores.notes),
     }
     write_json(metrics_file, _with_earlier_metrics(result, metrics_file))
@@ -145,6 +147,8 @@ def _result_name(
     parts = [split] if manifest is None or manifest.resolve() in own_manifests else [split, data.digest(clips)[:8]]
     parts += [f"{key.replace('small_', 'inference_')}={value}" for key, value in changed(routing).items()]
     others = changed(wording) | {key: getattr(source.loading, key) for key in ("precision", "glance")}
+    if source.loading.settings:
+        others["settings"] = sorted(source.loading.settings.items())
     if run is None or is_elsewhere or others != {"precision": "auto", "glance": None}:
         parts.append(hashlib.sha256(json.dumps([source.name, others]).encode()).hexdigest()[:8])
     return "-".join(parts)
@@ -159,8 +163,8 @@ def _holds(predictions_file: Path, captions: dict[str, str]) -> bool:
 
 
 def _with_earlier_metrics(result: dict[str, Any], path: Path) -> dict[str, Any]:
-    """Asking again for fewer metrics of the same predictions must not lose the others."""
+    """Asking again for fewer metrics of the same predictions and references must not lose the others."""
     earlier = read_record(path, _FORMAT) if path.is_file() else {}
-    if any(earlier.get(key) != result[key] for key in ("step", "videos", "tokenizer")):
+    if any(earlier.get(key) != result[key] for key in ("step", "scored", "tokenizer")):
         return result
     return result | {metric: earlier.get(metric) for metric in METRICS if result[metric] is None}
