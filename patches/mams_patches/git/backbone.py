@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import get_cosine_schedule_with_warmup
 
 from mams_patches import ranks
 from mams_patches.backbone import Backbone
@@ -15,13 +14,10 @@ from mams_patches.data.manifest import Clip
 from mams_patches.git import building
 from mams_patches.git.captioner import GitCaptioner
 from mams_patches.git.settings import PRETRAINED, GitSettings, recipe
-from mams_patches.hooks import Hooks
 from mams_patches.models.captioner import attach_mams
-from mams_patches.models.weights import account_for, restore_mams, without_mams
 from mams_patches.runs.folder import Run
+from mams_patches.training.loop import start_from, train_with_adamw
 from mams_patches.training.run_trainer import RunTrainer
-
-_CLIP = 1.0
 
 
 class GitBackbone(Backbone[GitSettings]):
@@ -47,29 +43,15 @@ class GitBackbone(Backbone[GitSettings]):
     def train(self, run: Run, clips: Sequence[Clip], checkout: Path | None, trainer: RunTrainer) -> None:
         settings = self.settings(run)
         captioner = self._build(run)
-        model = captioner.model.train()
+        model = captioner.model
         if (source := run.weights or self.default_weights(settings)) is not None:
-            state = building.initial_weights(source, settings.frames)
-            account_for(model, state, source, mams_apart=True)
-            model.load_state_dict(without_mams(state), strict=False)
-            restore_mams(captioner.mams, state, source, from_baseline=True)
+            start_from(captioner, building.initial_weights(source, settings.frames), source)
 
         groups = [
             {"params": [each for each in model.parameters() if each.ndim == 2], "weight_decay": settings.weight_decay},
             {"params": [each for each in model.parameters() if each.ndim != 2], "weight_decay": 0.0},
         ]
-        adam = torch.optim.AdamW(groups, settings.learning_rate, betas=(0.9, 0.98), fused=True)
-        schedule = get_cosine_schedule_with_warmup(adam, settings.warmup * trainer.total_updates, trainer.total_updates)
-        batches = trainer.watch(captioner.load(clips, with_captions=True))
-        with Hooks() as hooks:
-            hooks.wrap(model, "forward", functools.partial(_loss_of_loaded, captioner))
-            engaged, optimizer = trainer.engage(captioner, adam, _CLIP, [schedule])
-            for _ in range(trainer.epochs):
-                for batch in batches:
-                    (engaged(loaded=batch) / trainer.accumulation).backward()
-                    if trainer.engine.closes_update:
-                        optimizer.step()
-                        schedule.step()
+        train_with_adamw(captioner, clips, trainer, groups, settings.warmup)
 
     @contextmanager
     def open(self, run: Run, checkout: Path | None) -> Iterator[GitCaptioner]:
@@ -83,11 +65,6 @@ class GitBackbone(Backbone[GitSettings]):
         captioner = GitCaptioner(model, run.assets / building.VOCABULARY, settings, read)
         attach_mams(model, captioner.adapter, run.mams, run.seed)
         return captioner
-
-
-def _loss_of_loaded(captioner: GitCaptioner, original: Any, *args: Any, loaded: Any = None, **kwargs: Any) -> Any:
-    """Engines see only what passes through the model's `forward`, which `generate` uses too."""
-    return original(*args, **kwargs) if loaded is None else captioner.loss(loaded)
 
 
 BACKBONE = GitBackbone()

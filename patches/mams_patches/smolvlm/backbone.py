@@ -17,14 +17,14 @@ from mams_patches.data.video import Video
 from mams_patches.errors import UserError
 from mams_patches.models.captioner import attach_mams
 from mams_patches.models.hub import read_model_json
-from mams_patches.models.weights import MAMS_PREFIX, account_for, read_weights, restore_mams
+from mams_patches.models.weights import read_weights
 from mams_patches.runs.folder import Run
 from mams_patches.smolvlm.prompt import Prompter
 from mams_patches.smolvlm.tuning.base_model import record_base_model
 from mams_patches.smolvlm.tuning.captioner import TunedCaptioner
 from mams_patches.smolvlm.tuning.settings import SmolVlmSettings, recipe
 from mams_patches.smolvlm.videos import Footage
-from mams_patches.training.loop import train_with_adamw
+from mams_patches.training.loop import start_from, train_with_adamw
 from mams_patches.training.run_trainer import RunTrainer
 
 log = logging.getLogger(__name__)
@@ -39,6 +39,9 @@ class SmolVlmBackbone(Backbone[SmolVlmSettings]):
     def recipe(self, size: str, method: str, dataset: str | None) -> dict[str, object]:
         return recipe(size, method)
 
+    def default_weights(self, settings: SmolVlmSettings) -> str:
+        return settings.model
+
     def check(self, settings: SmolVlmSettings, config: MamsConfig | None) -> None:
         if settings.small_image_size is not None and not (config and config.glances):
             raise UserError("small_image_size needs frames that are not encoded yet; use mams-glance or mams-learned")
@@ -48,27 +51,22 @@ class SmolVlmBackbone(Backbone[SmolVlmSettings]):
     ) -> SmolVlmSettings:
         if weights is not None and Path(weights).is_file():
             raise UserError(f"{weights} is one file; give a SmolVLM model's folder, its hub name, or a run")
-        found = {"model": weights or settings.model, "glance": settings.glance}
-        found = {key: str(Path(name).resolve()) if Path(name).is_dir() else name for key, name in found.items()}
-        model = record_base_model(found["model"], folder)
+        name = weights or settings.model
+        model = record_base_model(name, folder)
         _check_small_size(settings.small_image_size, model)
         prompter = Prompter(model)
         lengths = [len(prompter.answer(caption)) for clip in clips for caption in clip.captions]
         room = settings.max_tokens or min(max(lengths), _MOST_TOKENS)
         if cut := sum(length > room for length in lengths):
             log.warning("warning: %d of %d captions are cut at %d tokens; raise max_tokens", cut, len(lengths), room)
-        return settings.model_copy(update={**found, "max_tokens": room})
+        return settings.model_copy(update={"model": name, "max_tokens": room})
 
     def train(self, run: Run, clips: Sequence[Clip], checkout: Path | None, trainer: RunTrainer) -> None:
         settings, captioner = self.settings(run), self._build(run)
-        model = captioner.model
         if run.weights is not None and Path(run.weights).is_file():  # another run's adapters
-            state = read_weights(Path(run.weights))
-            account_for(model, state, run.weights, may_lack=["mams.*"], may_add=["mams.*"])
-            model.load_state_dict({key: state[key] for key in state if not key.startswith(MAMS_PREFIX)}, strict=False)
-            restore_mams(captioner.mams, state, run.weights, from_baseline=True)
+            start_from(captioner, read_weights(Path(run.weights)), run.weights)
         routers = set(captioner.mams.routers.parameters() if captioner.mams else ())
-        trained = [each for each in model.parameters() if each.requires_grad]
+        trained = [each for each in captioner.model.parameters() if each.requires_grad]
         groups = [
             {"params": [each for each in trained if each not in routers], "weight_decay": settings.weight_decay},
             {"params": [each for each in trained if each in routers], "lr": settings.router_learning_rate},

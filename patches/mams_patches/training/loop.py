@@ -1,7 +1,7 @@
 """The training loop of the backbones that have no script of their own."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,9 +10,17 @@ from transformers import get_cosine_schedule_with_warmup
 from mams_patches.data.manifest import Clip
 from mams_patches.hooks import Hooks
 from mams_patches.models.captioner import TrainedCaptioner
+from mams_patches.models.weights import account_for, restore_mams, without_mams
 from mams_patches.training.run_trainer import RunTrainer
 
 _CLIP = 1.0
+
+
+def start_from(captioner: TrainedCaptioner, state: Mapping[str, torch.Tensor], source: str) -> None:
+    """`state` may be a baseline's, and the small modules then start as copies of the large one."""
+    account_for(captioner.model, state, source, mams_apart=True)
+    captioner.model.load_state_dict(without_mams(state), strict=False)
+    restore_mams(captioner.mams, state, source, from_baseline=True)
 
 
 def train_with_adamw(

@@ -109,7 +109,7 @@ class UniVLBackbone(Backbone[UniVLSettings]):
         read_saved(saved, checkout, assets)
 
     def pictures(self, settings: UniVLSettings, clip: Clip) -> np.ndarray | None:
-        if clip.video is None or not clip.video.is_file():
+        if clip.video is None or not clip.video.exists():
             return None
         available = len(rows.all_rows(settings, clip))
         frames = read_frames(clip.video, available, size=_THUMBNAIL, start=clip.start, end=clip.end)

@@ -16,7 +16,7 @@ from mams_tools.output import JsonFlag, emit
 def train(
     out: Annotated[Path, typer.Option(help="The run folder to make.")],
     data: Annotated[Path | None, typer.Option(help="The manifest.")] = None,
-    backbone: Annotated[str | None, typer.Option(help="git (default), swinbert, univl or mplug2.")] = None,
+    backbone: Annotated[str | None, typer.Option(help="git (default), smolvlm, swinbert, univl or mplug2.")] = None,
     method: Annotated[
         str | None, typer.Option(help="baseline, mams (default), mams-adaptive, mams-learned or mams-glance.")
     ] = None,
@@ -51,7 +51,9 @@ def evaluate(
     split: options.SplitOption = "test",
     data: options.DataOption = None,
     metrics: Annotated[str, typer.Option(help="Separated by commas.")] = "bleu4,meteor,rouge_l,cider",
-    tokenizer: Annotated[Literal["ptb", "python", "none"], typer.Option(help="Applied before scoring.")] = "ptb",
+    tokenizer: Annotated[
+        Literal["ptb", "python", "none", "characters"], typer.Option(help="Applied before scoring.")
+    ] = "ptb",
     out: Annotated[Path | None, typer.Option(help="Where results go. Default: the run, or runs/MODEL.")] = None,
     detail: options.DetailOption = None,
     prompt: options.PromptOption = None,

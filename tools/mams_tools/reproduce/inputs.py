@@ -88,7 +88,7 @@ def _given_source(manifests: Sequence[Path], backbone: str, dataset: str, *, rem
     without_them = "or prepare it again without those clips and, at paper size, add --allow-partial"
     if bare := [clip.id for clip in used if not clip.captions]:
         raise UserError(f"{manifest} has no captions for {some_of(bare)}; add some, {without_them}")
-    if lost := [clip.id for clip in used if (file := getattr(clip, kind)) is None or not file.is_file()]:
+    if lost := [clip.id for clip in used if (file := getattr(clip, kind)) is None or not file.exists()]:
         raise UserError(f"{manifest} has no `{kind}` file for {some_of(lost)}; restore them, {without_them}")
     names = {
         name: fingerprint(

@@ -165,6 +165,9 @@ def _holds(predictions_file: Path, captions: dict[str, str]) -> bool:
 def _with_earlier_metrics(result: dict[str, Any], path: Path) -> dict[str, Any]:
     """Asking again for fewer metrics of the same predictions and references must not lose the others."""
     earlier = read_record(path, _FORMAT) if path.is_file() else {}
-    if any(earlier.get(key) != result[key] for key in ("step", "scored", "tokenizer")):
+    # A file without the hash shows that the references are the same by the scores that both calls have.
+    shared = [metric for metric in METRICS if None not in (earlier.get(metric), result[metric])]
+    same = ["scored"] if "scored" in earlier or not shared else ["videos", *shared]
+    if any(earlier.get(key) != result[key] for key in ("step", "tokenizer", *same)):
         return result
     return result | {metric: earlier.get(metric) for metric in METRICS if result[metric] is None}

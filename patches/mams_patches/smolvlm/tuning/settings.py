@@ -1,9 +1,10 @@
 """The settings and recipes for fine-tuning SmolVLM. The paper does not use it, so all are ours."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, ClassVar, Literal
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator
 
 from mams_patches.data.manifest import Clip
 from mams_patches.models.glance import DINO
@@ -33,6 +34,11 @@ class SmolVlmSettings(TrainSettings):
     weight_decay: NonNegativeFloat = 0.0
 
     sample_unit: ClassVar[str] = "clips"
+
+    @field_validator("model", "glance")
+    @classmethod
+    def _a_folder_is_found_from_anywhere(cls, name: str) -> str:
+        return str(Path(name).resolve()) if Path(name).is_dir() else name
 
     def samples(self, clips: Sequence[Clip]) -> int:
         """A sample is one clip, with several of its captions."""
