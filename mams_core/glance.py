@@ -37,7 +37,9 @@ def likeness(embeddings: Tensor) -> Tensor:
     """The cosine [B, T, T] of each pair of slots, in fp32."""
     with torch.autocast(embeddings.device.type, enabled=False):
         unit = nn.functional.normalize(embeddings.detach().float(), dim=-1)
-        return (unit @ unit.mT).clamp(-1, 1)
+        if unit.is_cuda:  # TF32's error is as large as the tie break.
+            unit = unit.double()
+        return (unit @ unit.mT).float().clamp(-1, 1)
 
 
 def cover(likeness: Tensor, kept: Tensor, valid: Tensor) -> Tensor:

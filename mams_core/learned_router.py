@@ -32,6 +32,7 @@ def router_loss(logits: Tensor, losses: Tensor, usable: Tensor, margin: float) -
 
     `losses` [B, M + 1] is each module's loss per caption token.
     """
-    good_enough = (losses[:, :-1] <= losses[:, -1:] + margin)[usable]
-    total = nn.functional.binary_cross_entropy_with_logits(logits[usable], good_enough.float(), reduction="sum")
+    good_enough, counted = (losses[:, :-1] <= losses[:, -1:] + margin).float(), usable[:, None]
+    finite = torch.where(counted, logits, 0.0)  # Indexing by a mask would wait for the device.
+    total = nn.functional.binary_cross_entropy_with_logits(finite, good_enough, counted.float(), reduction="sum")
     return total / logits.numel()

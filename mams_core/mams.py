@@ -8,7 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from mams_core.adapter import Adapter, Batch, CaptionLoss, without_dropout
+from mams_core.anchor import Anchor
 from mams_core.config import INFERENCE_FIELDS, ConfigError, MamsConfig
+from mams_core.devices import sent
 from mams_core.diversity import cross_loss, total_loss, within_loss
 from mams_core.glance import SELECTORS, Glance, cover, coverage, likeness, threshold_for_budget
 from mams_core.learned_router import LearnedRouter, router_loss
@@ -123,24 +125,26 @@ class Mams(nn.Module):
             part_within, part_cross = self._diversity(result, part.valid)
             within, cross = within + part_within / len(batch), cross + part_cross / len(batch)
             if result.outputs is not None:
-                for row, output in zip(rows.tolist(), result.outputs, strict=True):
+                for row, output in zip(trained[:, module].nonzero().flatten().tolist(), result.outputs, strict=True):
                     outputs[row] = output
 
         caption = summed / counts.sum().clamp_min(1)
         usable = batch.valid.any(-1) & (counts > 0)
         learns = bool(self.routers) and self.training
         router = router_loss(survey.margins, per_token, usable, config.router_margin) if learns else zero
-        total = total_loss(caption, within, cross, config.within_weight, config.cross_weight) + router + anchor
-        return Losses(total, caption, within, cross, router, chosen, trained, outputs)
+        total = total_loss(caption, within, cross, config.within_weight, config.cross_weight) + router
+        chosen, trained = sent(chosen, total.device), sent(trained, total.device)
+        return Losses(anchor(total), caption, within, cross, router, chosen, trained, outputs)
 
     @torch.no_grad()
     def dispatch(self, batch: Batch | Glance) -> tuple[list[Route], list[tuple[int, Tensor, Batch]]]:
         """Route for inference: each video's route, and (index in `generators`, rows, videos) for each module in use."""
         with without_dropout(self):
             survey = self._survey(batch)
-        thresholds = self._inference_thresholds().to(survey.margins.device)
+        thresholds = sent(self._inference_thresholds(), survey.margins.device)
         chosen = choose_module(survey.margins, thresholds)
-        return self._routes(batch, survey, chosen, thresholds), list(self._split(batch, survey, self._one_hot(chosen)))
+        routes = self._routes(batch, survey, chosen, thresholds)
+        return routes, list(self._split(batch, survey, self._one_hot(chosen.cpu())))
 
     @torch.no_grad()
     def generate(self, batch: Batch | Glance, **options: Any) -> list[Generated]:
@@ -183,15 +187,8 @@ class Mams(nn.Module):
         if saved != (ours := self.get_extra_state().tolist()[1:]):
             raise ConfigError(f"these MAMS weights are for frames and small_frames of {saved}, not {ours}")
 
-    def _anchor(self) -> Tensor:
-        """A zero that depends on every routed parameter, so that all ranks reduce the same gradients.
-
-        Being built first, it is differentiated last, which fixes the order in which the gradients arrive; ZeRO-2
-        buckets them in that order. It reads one element of each, because a sum can overflow in fp16.
-        """
-        routed = dict.fromkeys([*self.adapter.large.parameters(), *self.parameters()])
-        elements = [parameter[(0,) * parameter.dim()].float() for parameter in routed if parameter.requires_grad]
-        return (torch.stack(elements) * 0).sum() if elements else torch.zeros(())
+    def _anchor(self) -> Anchor:
+        return Anchor([*self.adapter.large.parameters(), *self.parameters()])
 
     def _margins(self, batches: Iterable[Batch | Glance]) -> Tensor:
         noise = self.noise.get_state()
@@ -252,30 +249,34 @@ class Mams(nn.Module):
         return [select(scores, valid, size) for size in self.sizes]
 
     def _assign(self, survey: _Survey) -> tuple[Tensor, Tensor]:
-        """`Losses.chosen` and `Losses.trained`."""
-        thresholds = self._training_thresholds(survey.margins) if self.training else self._inference_thresholds()
-        thresholds = thresholds.to(survey.margins.device)
-        chosen = choose_module(survey.margins, thresholds)
+        """`Losses.chosen` and `Losses.trained`, on the CPU: splitting the batch needs them there anyway."""
+        if self.training:
+            margins, thresholds = self._training_rule(survey.margins.detach())
+        else:
+            margins, thresholds = survey.margins.detach().cpu(), self._inference_thresholds()
+        chosen = choose_module(margins, thresholds)
         trained = self._one_hot(chosen)
         if self.training and self.routers:
             trained = torch.ones_like(trained)
         elif self.training and self.config.adaptive:
-            rows = torch.arange(len(chosen), device=chosen.device)
+            kept_scores, fractions = torch.stack([survey.kept_scores, survey.fractions]).cpu()
+            rows = torch.arange(len(chosen))
             candidate = chosen.clamp_max(len(self.sizes) - 1)
-            limits = (survey.fractions + thresholds)[rows, candidate]
+            limits = (fractions + thresholds)[rows, candidate]
             noise = gumbel_noise(limits[:, None, None].expand(-1, 2, 2), self.noise)
-            drawn = adaptive_modules(survey.kept_scores[rows, candidate], limits, noise)
+            drawn = adaptive_modules(kept_scores[rows, candidate], limits, noise)
             trained = self._one_hot(candidate) & drawn[:, :1]
             trained[:, -1] = drawn[:, 1]
-        empty = survey.margins[:, :1].isneginf()
+        empty = margins[:, :1].isneginf()
         return chosen, torch.where(empty, self._one_hot(chosen), trained)
 
-    def _training_thresholds(self, margins: Tensor) -> Tensor:
+    def _training_rule(self, margins: Tensor) -> tuple[Tensor, Tensor]:
+        """The `margins` and their thresholds, on the CPU."""
         self.calibration.values = self.calibration.values[:0]  # The weights are about to change.
         if (fixed := self._fixed_thresholds()) is not None:
-            return fixed
-        self.recent.add_from_all_ranks(margins, self.config.history)
-        return thresholds_for_share(self.recent.values, self.config.small_share)
+            return margins.cpu(), fixed
+        own = self.recent.add_from_all_ranks(margins, self.config.history)
+        return own, thresholds_for_share(self.recent.values, self.config.small_share)
 
     def _inference_thresholds(self) -> Tensor:
         config = self.config
@@ -299,9 +300,9 @@ class Mams(nn.Module):
         return nn.functional.one_hot(modules, len(self.sizes) + 1).bool()
 
     def _split(self, batch: Batch | Glance, survey: _Survey, assigned: Tensor) -> Iterator[tuple[int, Tensor, Batch]]:
-        """Each module that has videos, with their rows and its part of the batch."""
+        """Each module that has videos, with their rows and its part of the batch. `assigned` is on the CPU."""
         for module, column in enumerate(assigned.unbind(1)):
-            rows = column.nonzero().squeeze(1)
+            rows = sent(column.nonzero().squeeze(1), batch.valid.device)
             if not len(rows):
                 continue
             is_small = module < len(self.sizes)

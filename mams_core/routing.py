@@ -8,6 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, distributed, nn
 
+from mams_core.devices import rank_count
+
 
 @dataclass(frozen=True)
 class Route:
@@ -72,12 +74,15 @@ class Margins(nn.Module):
         super().__init__()
         self.values = torch.empty(0, modules, dtype=torch.float32, device="cpu")
 
-    def add_from_all_ranks(self, margins: Tensor, limit: int) -> None:
-        parts = [margins.detach().contiguous()]
-        if distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1:
-            parts = [torch.empty_like(margins) for _ in range(distributed.get_world_size())]
+    def add_from_all_ranks(self, margins: Tensor, limit: int) -> Tensor:
+        """Returns this rank's `margins`, which came to the CPU with the others'."""
+        parts, rank = [margins.detach().contiguous()], 0
+        if rank_count() > 1:
+            parts, rank = [torch.empty_like(margins) for _ in range(rank_count())], distributed.get_rank()
             distributed.all_gather(parts, margins.detach().contiguous())
-        self.values = torch.cat([self.values, torch.cat(parts).cpu()])[-limit:]
+        added = torch.stack(parts).cpu()
+        self.values = torch.cat([self.values, *added])[-limit:]
+        return added[rank]
 
     def get_extra_state(self) -> Tensor:
         return self.values.clone()

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from mams_core.adapter import Batch
+from mams_core.devices import sent
 
 _TINY = 1e-30
 _NEVER = -1e30
@@ -45,7 +46,7 @@ def kept_count(valid: Tensor, size: int) -> Tensor:
 def gumbel_noise(like: Tensor, generator: torch.Generator) -> Tensor:
     """Drawn on the CPU from `generator`, so it is the same on every device and leaves dropout's stream alone."""
     uniform = torch.rand(like.shape, generator=generator, dtype=torch.float32, device="cpu").clamp_min(_TINY)
-    return -(-uniform.log()).log().to(like.device)
+    return sent(-(-uniform.log()).log(), like.device)
 
 
 def select_top(scores: Tensor, valid: Tensor, size: int) -> Selection:

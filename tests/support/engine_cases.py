@@ -25,7 +25,7 @@ class DictatedTrainer(RunTrainer):
         self.hooks.wrap(model.mams, "_assign", self.assign)
         model.mams.register_forward_pre_hook(self.seed_noise)
         if not self.with_fix:
-            self.hooks.replace(model.mams, "_anchor", lambda: 0)
+            self.hooks.replace(model.mams, "_anchor", lambda: lambda loss: loss)
         if self.use_sgd:
             optimizer = torch.optim.SGD([{"params": group["params"]} for group in optimizer.param_groups], lr=0.1)
         return super().engage(captioner, optimizer, *rest, **options)
