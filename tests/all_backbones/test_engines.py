@@ -9,6 +9,8 @@ from mams_patches.errors import TrainingError
 from mams_tools.runs.launch import run_on_ranks
 from support.engine_cases import run_case, run_cases
 from support.runs import evaluate, train, untrained, weights_of
+from support.updates import ENGINES as EVERY_ENGINE
+from support.updates import fp16_anywhere
 
 TWO_RANKS, TWO_MICRO_BATCHES = {"nproc": 2, "micro_batch": 4}, {"nproc": 1, "micro_batch": 4}
 ENGINES = {
@@ -36,8 +38,13 @@ def prepared(micro, manifest, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def one_process(prepared):
-    return run_case(*prepared, TWO_MICRO_BATCHES)["update"]
+def alone(prepared):
+    return run_case(*prepared, TWO_MICRO_BATCHES)
+
+
+@pytest.fixture(scope="module")
+def one_process(alone):
+    return alone["update"]
 
 
 def on_two_ranks(prepared, cases, folder):
@@ -64,9 +71,10 @@ def error_of(result, expected):
 
 
 @pytest.mark.parametrize("engine", ENGINES)
-def test_three_sgd_steps_match_one_process(two_ranks, one_process, engine, record_property):
+def test_three_sgd_steps_match_one_process(two_ranks, alone, one_process, engine, record_property):
     record_property("error", error := error_of(two_ranks[engine], one_process))
     assert error <= 1e-4
+    assert two_ranks[engine]["last_step"].gradient_norm == pytest.approx(alone["last_step"].gradient_norm, rel=1e-3)
     first, second = two_ranks[engine]["margins"]
     assert len(first) == 3 * 8 + 8
     assert torch.equal(first, second)
@@ -107,6 +115,32 @@ def check_half_precision(micro, manifest, out, precision, zero_stage=2, **settin
 
 def test_bf16_under_deepspeed_trains_and_evaluates_in_fp32(micro, manifest, tmp_path):
     assert check_half_precision(micro, manifest, tmp_path / "run", "bf16", steps=2)["videos"] == 16
+
+
+def assert_same_size(result, expected):
+    """Half-precision weights round an update, but must not shrink or stretch it."""
+    assert error_of(result, expected) < 0.5
+    assert (result["update"] @ expected / expected.square().sum()).item() == pytest.approx(1, abs=0.1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_half_precision_under_zero_0_makes_the_updates_of_fp32(prepared, one_process, precision):
+    with fp16_anywhere():
+        result = run_case(*prepared, TWO_MICRO_BATCHES | EVERY_ENGINE["zero-0"] | {"precision": precision})
+    assert_same_size(result, one_process)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+@pytest.mark.parametrize("engine", ["torch", "zero-0", "zero-1", "zero-2"])
+def test_half_precision_makes_the_updates_of_fp32_on_gpus(prepared, one_process, tmp_path, precision, engine):
+    settings = EVERY_ENGINE[engine] | {"precision": precision}
+    assert_same_size(run_case(*prepared, TWO_MICRO_BATCHES | settings), one_process)
+    if torch.cuda.device_count() > 1:
+        cases = {engine: {"settings": TWO_RANKS | settings}}
+        assert_same_size(on_two_ranks(prepared, cases, tmp_path)[engine], one_process)
 
 
 @pytest.mark.gpu

@@ -1,28 +1,36 @@
 """What every backbone must do through `mams train`, `evaluate` and `caption`."""
 
 import json
+import multiprocessing
 import shutil
+import threading
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.utils.data import DataLoader
 
 import mams
 from mams_core import Mams
+from mams_core.routing import thresholds_for_share
 from mams_patches.backbone import load_backbone
 from mams_patches.data.manifest import read_manifest, write_manifest
 from mams_patches.data.video import read_frames
 from mams_patches.errors import UserError
 from mams_patches.hooks import Hooks
+from mams_patches.models.calibration import calibrate
 from mams_patches.models.captioning import predict
+from mams_patches.models.options import Loading
 from mams_patches.models.weights import load_exactly
 from mams_patches.runs.checkpoints import chosen_checkpoint
 from mams_patches.runs.folder import open_run
-from mams_patches.sources import checkout_for
+from mams_patches.sources import RunSource, checkout_for
 from mams_patches.training.run_trainer import RunTrainer
 from mams_tools.bench.meters import flop_counter
 from mams_tools.bench.session import run_bench
+from support import backbones
 from support.runs import evaluate, train, weights_of
 
 METRICS = ("bleu4", "rouge_l", "cider")
@@ -125,6 +133,56 @@ def test_route_and_caption_do_not_depend_on_the_batch(captioner, manifest):
         assert all(alone[key] == row[key] for key in ("caption", "module", "frames"))
 
 
+def test_the_log_follows_the_schedule_and_the_gradient(run):
+    board = EventAccumulator(str(run.logs)).Reload()
+    rates, norms = ([event.value for event in board.Scalars(f"train/{n}")] for n in ("learning_rate", "gradient_norm"))
+    assert len(rates) == len(norms) == 60 and min(norms) > 0
+    assert rates[0] < max(rates) == pytest.approx(run.settings["learning_rate"], rel=0.1)
+    assert rates[-1] < max(rates) / 2
+
+
+def test_thresholds_from_one_precision_hold_in_another(run, manifest):
+    clips = read_manifest(manifest)[:16]
+    with RunSource(run, Loading(precision="bf16")).open() as captioner:
+        exact = captioner.mams.calibration.values
+        calibrate(captioner, clips, 16)
+        rough = captioner.mams.calibration.values
+    drift, limits = (rough - exact).abs().max().item(), [thresholds_for_share(each, 0.5) for each in (exact, rough)]
+    small = [int((rough > limits[0]).sum()), int((exact > limits[1]).sum())]
+    moved = int(((rough > limits[0]) != (exact > limits[0])).sum())
+    print(f"{run.backbone}: margins of spread {exact.std():.1e} move by {drift:.1e}; small {small}; {moved} moved")
+    assert 0 < drift < 2e-3
+    assert small == pytest.approx([8, 8], abs=2)
+
+
+@pytest.fixture
+def spawning():
+    """As on macOS. Python 3.14's fork server pickles a worker's data set too."""
+    before = multiprocessing.get_start_method(allow_none=True)
+    multiprocessing.set_start_method("spawn", force=True)
+    yield
+    multiprocessing.set_start_method(before, force=True)
+
+
+def test_workers_read_clips_side_by_side_where_processes_are_spawned(micro, run, manifest, spawning):
+    if micro.data == "features":
+        pytest.skip("it reads no video")
+    clips, two_at_once = read_manifest(manifest)[:6], threading.Barrier(2, timeout=20)
+    with RunSource(run).open() as captioner:
+        expected = predict(captioner, clips)
+    with RunSource(replace(run, settings=run.settings | {"workers": 2, "eval_batch_size": 3})).open() as captioner:
+        read = captioner.read
+        captioner.read = lambda clip: (two_at_once.wait(), read(clip))[1]
+        found = predict(captioner, clips)
+    assert [(row["caption"], row["frames"]) for row in found] == [(row["caption"], row["frames"]) for row in expected]
+
+
+def test_a_scripts_own_loader_keeps_the_hooks_where_processes_are_spawned(micro, spawning, captioner):
+    if checkout_for(micro.name, None) is None:
+        pytest.skip("it has no script")
+    assert list(DataLoader([1, 2], num_workers=1, collate_fn=lambda samples: samples[0])) == [1, 2]
+
+
 def test_changing_the_caption_leaves_the_scores_unchanged(captioner, manifest):
     probes, losses = [], []
     captioner.model.train()
@@ -177,3 +235,20 @@ def test_bench(micro):
     assert routing_flops[0] > 0
     assert result["routing_overhead"] * flops["fast"] == pytest.approx(routing_flops[0])
     assert result["training_step"]["small_share"] == 0.5
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=() if n == "git" else pytest.mark.slow) for n in backbones.NAMES]
+)
+def test_bench_honours_the_precision(name, command):
+    micro, modes = backbones.micro(name), []
+
+    def noted(original, *arguments):
+        modes.append(torch.is_autocast_enabled("cpu"))
+        return original(*arguments)
+
+    with Hooks() as hooks:
+        hooks.wrap(Mams, "_survey", noted)
+        result = json.loads(command("bench", *micro.arguments(), "--repeats", 1, "--precision", "bf16", "--json"))
+    assert result["precision"] == result["training_step"]["precision"] == "bf16"
+    assert modes and all(modes)

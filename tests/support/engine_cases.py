@@ -28,7 +28,19 @@ class DictatedTrainer(RunTrainer):
             self.hooks.replace(model.mams, "_anchor", lambda: lambda loss: loss)
         if self.use_sgd:
             optimizer = torch.optim.SGD([{"params": group["params"]} for group in optimizer.param_groups], lr=0.1)
+        if self.settings.precision == "fp16":
+            self.start_with_a_low_loss_scale()
         return super().engage(captioner, optimizer, *rest, **options)
+
+    def start_with_a_low_loss_scale(self):
+        """So that no step is skipped, and the steps are those of fp32."""
+        import deepspeed
+
+        def initialize(original, config, **rest):
+            return original(config=config | {"fp16": config["fp16"] | {"initial_scale_power": 10}}, **rest)
+
+        self.hooks.wrap(deepspeed, "initialize", initialize)
+        self.hooks.wrap(torch, "GradScaler", lambda original, *given, **rest: original(*given, 2.0**10, **rest))
 
     @property
     def half(self):
@@ -49,7 +61,7 @@ class DictatedTrainer(RunTrainer):
         groups = self.engine.optimizer.param_groups
         self.rates.append([{key: value for key, value in group.items() if key != "params"} for group in groups])
 
-    def _save(self, validate, final):
+    def _save(self):
         calibrate(self.captioner, self.train_clips, 8)
 
 
@@ -62,9 +74,13 @@ def run_case(run, clips, checkout, settings, use_sgd=True, with_fix=True):
     model = trainer.captioner.model
     return {
         "update": torch.cat(
-            [(each.detach() - trainer.before[name]).flatten() for name, each in model.named_parameters()]
+            [
+                (each.detach().float() - trainer.before[name].to(each.dtype)).flatten()
+                for name, each in model.named_parameters()
+            ]
         ),
         "rates": trainer.rates,
+        "last_step": trainer.engine.last_step,
         "margins": ranks.gather(torch.cat([model.mams.recent.values, model.mams.calibration.values])),
     }
 

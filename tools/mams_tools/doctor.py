@@ -54,12 +54,16 @@ def _importable(package: str) -> Check:
 def _gpu() -> Check:
     import torch
 
+    from mams_patches.ranks import gpu_fault
+
     if torch.cuda.is_available():
         names = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
         return Check("gpu", True, f"{', '.join(names)} (CUDA {torch.version.cuda})")
     if torch.version.cuda is None:
         mend = "pip install --force-reinstall torch  (a CUDA build; see pytorch.org)"
         return Check("gpu", False, "this torch has no CUDA; the tiny size needs none", mend)
+    if fault := gpu_fault():
+        return Check("gpu", False, fault, "nvidia-smi  (checks the driver)")
     return Check("gpu", False, "none is visible; the tiny size needs none", "nvidia-smi  (checks the driver)")
 
 

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from mams_core import Batch, Glance
 from mams_patches.data.manifest import Clip
+from mams_patches.data.prefetch import read_in_batches
 from mams_patches.git.adapter import IGNORED, GitAdapter, read_video
 from mams_patches.git.settings import GitSettings
 from mams_patches.models.captioner import TrainedCaptioner
@@ -60,10 +61,13 @@ class GitCaptioner(TrainedCaptioner):
         self.adapter = _Searching(model)
         self.word(Wording())
 
-    def load(self, clips: Sequence[Clip], *, with_captions: bool = False) -> DataLoader[Any]:
-        texts = ((clip, text) for clip in clips for text in (clip.captions if with_captions else [""]))
-        samples = _Samples([(clip, self.tokenizer.encode(text).ids) for clip, text in texts], self.read)
-        return DataLoader(samples, self.settings.eval_batch_size, collate_fn=_collate)
+    def load(self, clips: Sequence[Clip], *, with_captions: bool = False) -> Iterable[Loaded]:
+        size = self.settings.eval_batch_size
+        if with_captions:
+            samples = [(clip, self.tokenizer.encode(text).ids) for clip in clips for text in clip.captions]
+            return DataLoader(_Samples(samples, self.read), size, collate_fn=_collate)
+        empty = self.tokenizer.encode("").ids
+        return map(_collate, read_in_batches(lambda clip: (self.read(clip), empty), clips, size, self.settings.workers))
 
     def encode(self, loaded: Loaded) -> Batch | Glance:
         return read_video(self.model, self._pixels(loaded))

@@ -1,13 +1,19 @@
 """Setting the inference thresholds from training clips."""
 
+import logging
 import random
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch.utils.data import DataLoader
 
 from mams_core import without_dropout
 from mams_patches import ranks
+from mams_patches.data.manifest import Clip
+from mams_patches.errors import UserError
 from mams_patches.models.captioner import Captioner
+
+log = logging.getLogger(__name__)
 
 
 def calibration_sample(count: int, limit: int) -> list[int]:
@@ -30,10 +36,26 @@ def calibrate(captioner: Captioner, training_clips: Any, limit: int, *, alone: b
         return
     if alone or ranks.rank() == 0:
         chosen = calibration_sample(len(training_clips), limit)
-        with without_dropout(captioner.model):
+        with without_dropout(captioner.model), captioner.autocast():
             if loading:
                 mams.calibrate(map(captioner.encode, DataLoader(training_clips, sampler=chosen, **loading)))
             else:
                 mams.calibrate(captioner.batches([training_clips[index] for index in chosen]))
     if not alone:
         mams.calibration.values = ranks.gather(mams.calibration.values)[0]
+
+
+def calibrate_stopped_run(
+    captioner: Captioner, training_clips: Callable[[], Sequence[Clip]], limit: int, name: str
+) -> None:
+    """A run that a signal stopped was saved without thresholds. They are found here if the routing needs them."""
+    if not calibration_is_due(captioner, for_saving=False):
+        return
+    try:
+        calibrate(captioner, training_clips(), limit, alone=True)
+    except UserError as error:
+        raise UserError(
+            f"{name} was stopped before it calibrated its routing, and its training clips cannot be read; "
+            "finish it with `mams train --resume`, or give --module"
+        ) from error
+    log.info("%s was stopped before it calibrated its routing, so that was done on its training clips", name)

@@ -2,6 +2,8 @@
 
 import logging
 import platform
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 import torch
 
@@ -15,6 +17,7 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 def choose_device(name: str) -> torch.device:
     if name == "auto":
+        ranks.warn_of_gpu_fault()
         return ranks.device()
     try:
         torch.zeros(1, device=name).item()
@@ -33,6 +36,31 @@ def choose_precision(name: Precision, device: torch.device) -> Precision:
     if name == "int8" and not _cpu_has_int8():
         log.warning("warning: this CPU lacks AVX-512 VNNI, so int8 may be much slower than fp32")
     return name
+
+
+def run_precision(asked: str, trained: str, device: torch.device) -> str:
+    """For a trained model. On a CUDA GPU `auto` is what it trained in, with tf32 for fp32; elsewhere it is fp32."""
+    if asked != "auto":
+        return asked
+    if device.type != "cuda":
+        return "fp32"
+    # Activations that were trained in bf16 or fp32 can overflow in fp16.
+    return trained if trained in ("fp16", native_precision(device)) else "tf32"
+
+
+@contextmanager
+def computing_in(precision: str, device: torch.device) -> Iterator[None]:
+    """Autocast for bf16 and fp16. Under any precision but fp32, a GPU's remaining fp32 products use TF32."""
+    with ExitStack() as stack:
+        if precision != "fp32" and device.type == "cuda":
+            matmul = torch.backends.cuda.matmul
+            # torch 2.9 added the first switch, and refuses to read the second once a caller has set that one.
+            name, on = ("fp32_precision", "tf32") if hasattr(matmul, "fp32_precision") else ("allow_tf32", True)
+            stack.callback(setattr, matmul, name, getattr(matmul, name))
+            setattr(matmul, name, on)
+        if precision in ("bf16", "fp16"):
+            stack.enter_context(torch.autocast(device.type, DTYPES[precision]))
+        yield
 
 
 def native_precision(device: torch.device) -> Precision:

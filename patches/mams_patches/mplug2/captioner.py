@@ -12,6 +12,7 @@ from torch import Tensor
 
 from mams_core import Batch
 from mams_patches.data.manifest import Clip
+from mams_patches.data.prefetch import read_in_batches
 from mams_patches.errors import UserError
 from mams_patches.hooks import Hooks
 from mams_patches.models.cached_search import beam_search
@@ -21,7 +22,7 @@ from mams_patches.mplug2.adapter import MEMORY, Generator, MPlug2Adapter
 from mams_patches.mplug2.fast.decoder import CachedDecoder
 from mams_patches.mplug2.fast.search import PenalisedRules, upstream_search
 from mams_patches.mplug2.fast.vision import keep_one_layout
-from mams_patches.mplug2.settings import Switches
+from mams_patches.mplug2.settings import MPlug2Settings, Switches
 
 Loaded = Sequence[Any]
 """Videos [B, 3, T, H, W], and for training their captions."""
@@ -57,14 +58,18 @@ class MPlug2Captioner(TrainedCaptioner):
         hooks.wrap(self.model, "forward", forward)
 
     def load(self, clips: Sequence[Clip], *, with_captions: bool = False) -> Iterator[Loaded]:
-        assert self.read is not None
+        read, settings = self.read, self.switches
+        assert read is not None and isinstance(settings, MPlug2Settings)
         transform, size = data.test_transform(self.config), self.config["batch_size_test"]
         clean = importlib.import_module("dataset.utils").pre_caption
         samples = [(clip, caption) for clip in clips for caption in (clip.captions if with_captions else [""])]
-        for start in range(0, len(samples), size):
-            part = samples[start : start + size]
-            videos = torch.stack([transform(torch.from_numpy(self.read(clip))) for clip, _ in part])
-            yield videos, [clean(caption, self.config["max_length"]) for _, caption in part]
+
+        def prepared(sample: tuple[Clip, str]) -> tuple[Tensor, str]:
+            return transform(torch.from_numpy(read(sample[0]))), clean(sample[1], self.config["max_length"])
+
+        for batch in read_in_batches(prepared, samples, size, settings.workers):
+            videos, captions = zip(*batch, strict=True)
+            yield torch.stack(videos), list(captions)
 
     def encode(self, loaded: Loaded) -> Batch:
         with Hooks() as hooks:

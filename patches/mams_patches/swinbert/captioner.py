@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import default_collate
 
 from mams_core import Batch
 from mams_patches.data.manifest import Clip
+from mams_patches.data.prefetch import read_in_batches
 from mams_patches.hooks import Hooks
 from mams_patches.models.cached_search import beam_search
 from mams_patches.models.captioner import TrainedCaptioner
@@ -30,23 +31,6 @@ _SEARCH_ARGUMENTS = (
     *("num_beams", "num_keep_best", "num_return_sequences", "length_penalty", "repetition_penalty"),
     *("temperature", "top_k", "top_p", "add_od_labels"),
 )
-
-
-class _Samples(Dataset[Any]):
-    """Clips through the transforms and the tensorizer of one of upstream's data sets."""
-
-    def __init__(self, upstream: Any, clips: Sequence[Clip], read: Callable[[Clip], np.ndarray]) -> None:
-        self.upstream, self.clips, self.read = upstream, clips, read
-
-    def __len__(self) -> int:
-        return len(self.clips)
-
-    def __getitem__(self, index: int) -> Any:
-        clip = self.clips[index]
-        pixels = self.upstream.apply_augmentations(channels_first(self.read(clip)))
-        return self.upstream.tensorizer.tensorize_example_e2e(
-            clip.captions[0] if self.upstream.is_train else "", pixels
-        )
 
 
 class SwinBertCaptioner(TrainedCaptioner):
@@ -68,9 +52,13 @@ class SwinBertCaptioner(TrainedCaptioner):
         with tempfile.TemporaryDirectory() as temporary:
             export.export_clips(Path(temporary), [replace(clips[0], captions=("",))])
             upstream = self.data_set(str(Path(temporary, export.DATA_SET)), for_training=with_captions)
-        size = self.args.per_gpu_eval_batch_size
-        workers = min(self.args.num_workers, (len(clips) - 1) // size)
-        return DataLoader(_Samples(upstream, clips, self.read), size, num_workers=workers, generator=torch.Generator())
+
+        def sample(clip: Clip) -> Any:
+            pixels = upstream.apply_augmentations(channels_first(self.read(clip)))
+            return upstream.tensorizer.tensorize_example_e2e(clip.captions[0] if with_captions else "", pixels)
+
+        workers = 0 if with_captions else self.args.num_workers  # Training samples draw from shared generators.
+        return map(default_collate, read_in_batches(sample, clips, self.args.per_gpu_eval_batch_size, workers))
 
     def data_set(self, yaml_file: str, *, for_training: bool) -> Any:
         loaders = importlib.import_module("src.datasets.vl_dataloader")

@@ -2,16 +2,20 @@
 
 import logging
 import math
+import statistics
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 from mams_core import Losses
 from mams_patches import ranks
+from mams_patches.training.engines.native import Step
 
 log = logging.getLogger(__name__)
 _STARVED = 0.02
@@ -24,8 +28,11 @@ class Monitor:
 
     def __init__(self, folder: Path, total: int, done: int, module_names: Sequence[str]) -> None:
         self.module_names = module_names
-        self.pending: Tally = {}
+        self.pending: dict[str, Any] = {}
+        """Its tensors stay on the device until the update, since reading one waits for all the work before it."""
         self.epoch: Tally = {}
+        self.steps: dict[int, Step] = {}
+        """The updates of this epoch."""
         shows = ranks.rank() == 0
         # purge_step drops what a crashed run logged after its last checkpoint.
         self.board = SummaryWriter(folder, purge_step=done + 1) if shows else None
@@ -35,21 +42,20 @@ class Monitor:
         )
 
     def count_loss(self, loss: Tensor) -> None:
-        _add(self.pending, {"batches": 1, "loss": loss.item()})
+        _add(self.pending, {"batches": 1, "loss": loss.detach().float().reshape(())})
 
     def count_routing(self, losses: Losses) -> None:
-        tally = {name: getattr(losses, name).item() for name in ("caption", "within", "cross", "router")}
-        tally |= {"videos": len(losses.chosen), "small": int((losses.chosen < len(self.module_names) - 1).sum())}
-        tally |= {
-            f"trained {name}": n for name, n in zip(self.module_names, losses.trained.sum(0).tolist(), strict=True)
-        }
+        tally = {name: getattr(losses, name).detach() for name in ("caption", "within", "cross", "router")}
+        tally |= {"videos": len(losses.chosen), "small": (losses.chosen < len(self.module_names) - 1).sum()}
+        tally |= {f"trained {name}": n for name, n in zip(self.module_names, losses.trained.sum(0), strict=True)}
         _add(self.pending, tally)
 
     def take_pending(self) -> Tally:
         pending, self.pending = self.pending, {}
-        return pending
+        tensors = {name: value.float() for name, value in pending.items() if torch.is_tensor(value)}
+        return pending | dict(zip(tensors, torch.stack(list(tensors.values())).tolist(), strict=True))
 
-    def show_update(self, update: int, tallies: Sequence[Tally]) -> float:
+    def show_update(self, update: int, tallies: Sequence[Tally], step: Step) -> float:
         """Show the `tallies` of all ranks. Returns their mean loss."""
         total: Tally = {}
         for tally in tallies:
@@ -64,6 +70,10 @@ class Monitor:
         if "videos" in total:
             means["small_share"] = total["small"] / total["videos"]
             shown["small"] = f"{self.epoch['small'] / self.epoch['videos']:.0%}"
+        self.steps[update] = step
+        means["skipped"] = step.skipped
+        if not step.skipped:
+            means |= {"gradient_norm": step.gradient_norm, "learning_rate": step.learning_rate}
         for name, value in means.items():
             self.show_value(f"train/{name}", value, update)
         self.bar.set_postfix(shown, refresh=False)
@@ -75,6 +85,7 @@ class Monitor:
             self.board.add_scalar(name, value, update)
 
     def end_epoch(self, epoch: int) -> None:
+        self._summarise()
         tally, self.epoch = self.epoch, {}
         if "videos" not in tally or ranks.rank() > 0:
             return
@@ -89,7 +100,27 @@ class Monitor:
         self.bar.close()
         if self.board is not None:
             self.board.close()
+        self._summarise()
+
+    def _summarise(self) -> None:
+        steps, self.steps = self.steps, {}
+        if not steps or ranks.rank() > 0:
+            return
+        taken = [step for step in steps.values() if not step.skipped]
+        parts = [f"loss {self.epoch['loss'] / self.epoch['batches']:.3f}"]
+        if taken:
+            parts.append(f"last learning rate {taken[-1].learning_rate:.3g}")
+            parts.append(f"median gradient norm {statistics.median(step.gradient_norm for step in taken):.3g}")
+        parts.append(f"{len(steps) - len(taken)} skipped for overflow")
+        with self.bar.external_write_mode(sys.stderr):
+            log.log(
+                logging.INFO if taken else logging.WARNING,
+                "steps %d to %d: %s",
+                min(steps),
+                max(steps),
+                ", ".join(parts),
+            )
 
 
-def _add(total: Tally, part: Tally) -> None:
+def _add(total: dict[str, Any], part: dict[str, Any]) -> None:
     total.update({name: total.get(name, 0) + value for name, value in part.items()})

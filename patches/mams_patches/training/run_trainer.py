@@ -5,7 +5,8 @@ import math
 import signal
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,14 +15,12 @@ from mams_patches import ranks
 from mams_patches.data.manifest import Clip
 from mams_patches.errors import TrainingError, UserError
 from mams_patches.files import atomic_path
-from mams_patches.models.calibration import calibrate
-from mams_patches.models.captioning import predict
 from mams_patches.models.weights import load_exactly, save_weights
 from mams_patches.ranks import derived_seed
 from mams_patches.runs import checkpoints
 from mams_patches.runs.folder import Run
 from mams_patches.runs.settings import TrainSettings
-from mams_patches.scoring import score
+from mams_patches.training.measuring import calibrate_unless_stopped, score_unless_stopped
 from mams_patches.training.sampling import epoch_loader, random_state, set_random_state
 from mams_patches.training.trainer import Epochs, Trainer, trainer_in_charge
 
@@ -36,6 +35,10 @@ def updates_per_epoch(settings: TrainSettings, clips: Sequence[Clip]) -> int:
     return samples // settings.batch_size
 
 
+class _Finished(BaseException):
+    """Leaves upstream's loop, which cannot run without a single batch."""
+
+
 class RunTrainer(Trainer):
     """`epochs`, `accumulation`, `per_epoch` and `total_updates` are what a backbone must tell upstream."""
 
@@ -43,6 +46,9 @@ class RunTrainer(Trainer):
     settings: TrainSettings
 
     def __init__(self, run: Run, settings: TrainSettings, train: Sequence[Clip], val: Sequence[Clip]) -> None:
+        if run.size == "paper":
+            ranks.check_gpu_for_paper_size()
+        ranks.warn_of_gpu_fault()
         self.per_epoch = updates_per_epoch(settings, train)
         total = settings.steps or settings.epochs * self.per_epoch
         super().__init__(settings, run.logs, settings.accumulation, math.ceil(total / self.per_epoch))
@@ -54,7 +60,7 @@ class RunTrainer(Trainer):
 
     @contextmanager
     def in_charge(self) -> Iterator[None]:
-        with ExitStack() as self._cleanup:
+        with ExitStack() as self._cleanup, suppress(_Finished):
             self._cleanup.callback(trainer_in_charge.reset, trainer_in_charge.set(self))
             yield
         if self.update != self.total_updates:
@@ -67,7 +73,7 @@ class RunTrainer(Trainer):
     def _numbered_batches(self) -> Iterator[tuple[int, Any]]:
         before = self.epoch * self.per_epoch
         updates = range(self.update - before, min(self.per_epoch, self.total_updates - before))
-        if not updates:
+        if not updates and (self._started or self.update < self.total_updates):
             return iter(())
         if not self._started:
             self._start()
@@ -85,6 +91,8 @@ class RunTrainer(Trainer):
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
                 self._cleanup.callback(signal.signal, number, signal.signal(number, self._note_signal))
+        if self._last is not None:
+            self._complete(self._last)
 
     def _note_signal(self, number: int, frame: Any) -> None:
         self._signal = number
@@ -93,23 +101,66 @@ class RunTrainer(Trainer):
         return self._signal
 
     def _after_update(self, stop_signal: int) -> None:
-        final = self.update == self.total_updates
-        ends_epoch = final or self.update % self.per_epoch == 0
         every = self.settings.save_every
-        if ends_epoch or stop_signal or (every and self.update % every == 0):
-            self._save(validate=ends_epoch and self.settings.checkpoint == "best", final=final)
-        if stop_signal and not final:
+        if self._ends_epoch or stop_signal or (every and self.update % every == 0):
+            self._save()
+
+    @property
+    def _ends_epoch(self) -> bool:
+        return self.update == self.total_updates or self.update % self.per_epoch == 0
+
+    @property
+    def _validates(self) -> bool:
+        return self._ends_epoch and self.settings.checkpoint == "best"
+
+    def _save(self) -> None:
+        """A scheduler kills a job soon after its signal, so a stop cuts calibration and validation short."""
+        if not torch.stack([parameter.isfinite().all() for parameter in self.captioner.model.parameters()]).all():
+            raise TrainingError(f"the weights are not finite after step {self.update}; try a lower learning_rate")
+        is_measured, val_score = self._measure()
+        final = is_measured and self.update == self.total_updates
+        self._write(val_score, final)
+        if not final:
+            self._stop_if_asked()
+
+    def _complete(self, checkpoint: checkpoints.Checkpoint) -> None:
+        """Do what a stop left undone at an epoch's end, so that the run chooses as one that was never stopped."""
+        final = self.update == self.total_updates
+        if not final and not (self._validates and checkpoint.val_score is None):
+            return
+        is_measured, val_score = self._measure()
+        if is_measured and ranks.rank() == 0:
+            save_weights(self.captioner.model.state_dict(), checkpoint.weights)
+            checkpoints.amend(self.run, replace(checkpoint, val_score=val_score, final=final))
+        if is_measured and final:
+            raise _Finished
+        self._stop_if_asked()
+
+    def _measure(self) -> tuple[bool, float | None]:
+        """Calibrate, and validate if it is due. Returns whether no stop came between, and the score."""
+        with self.between_steps(), ExitStack() as afterwards:
+            if (mams := self.captioner.mams) is not None:
+                afterwards.callback(mams.noise.set_state, mams.noise.get_state())
+            clips, limit = self.train_clips, self.settings.calibration_clips
+            calibrated = calibrate_unless_stopped(self.captioner, clips, limit, self._stop_request)
+            if not calibrated or not self._validates:
+                return calibrated, None
+            return (val_score := self._validate()) is not None, val_score
+
+    def _validate(self) -> float | None:
+        metric = self.settings.best_metric
+        if (value := score_unless_stopped(self.captioner, self.val_clips, metric, self._stop_request)) is not None:
+            self.monitor.show_value(f"val/{metric}", value, self.update)
+        return value
+
+    def _stop_if_asked(self) -> None:
+        if number := max(ranks.gather(self._signal)):
             if ranks.rank() == 0:
                 log.warning("stopped and saved at step %d; go on with --resume", self.update)
-            raise SystemExit(128 + stop_signal)
+            raise SystemExit(128 + number)
 
-    def _save(self, validate: bool, final: bool) -> None:
+    def _write(self, val_score: float | None, final: bool) -> None:
         model, mams = self.captioner.model, self.captioner.mams
-        if not all(parameter.isfinite().all() for parameter in model.parameters()):
-            raise TrainingError(f"the weights are not finite after step {self.update}; try a lower learning_rate")
-        with self.between_steps():
-            calibrate(self.captioner, self.train_clips, self.settings.calibration_clips)
-            val_score = self._validate() if validate else None
         with checkpoints.new_checkpoint(self.run, self.update, val_score, final) as folder:
             if ranks.rank() == 0:
                 save_weights(model.state_dict(), folder / checkpoints.WEIGHTS)
@@ -123,15 +174,6 @@ class RunTrainer(Trainer):
             }
             with atomic_path(checkpoints.rank_file(folder)) as partial, partial.open("wb") as file:
                 _write_state(state, file)
-
-    def _validate(self) -> float | None:
-        captions = {row["id"]: row["caption"] for row in predict(self.captioner, self.val_clips)}
-        references = {clip.id: clip.captions for clip in self.val_clips}
-        metric = self.settings.best_metric
-        value = score(captions, references, [metric], tokenizer="python").values[metric]
-        if value is not None:
-            self.monitor.show_value(f"val/{metric}", value, self.update)
-        return value
 
     def _restore(self, checkpoint: checkpoints.Checkpoint) -> None:
         load_exactly(self.captioner.model, checkpoint.weights)

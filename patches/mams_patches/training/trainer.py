@@ -97,7 +97,7 @@ class Trainer:
         self._stepped = False
         self.update += 1
         tallies, requests = zip(*ranks.gather((self.monitor.take_pending(), self._stop_request())), strict=True)
-        loss = self.monitor.show_update(self.update, tallies)
+        loss = self.monitor.show_update(self.update, tallies, self.engine.last_step)
         self._bad_steps = 0 if math.isfinite(loss) else self._bad_steps + 1
         if self._bad_steps > (_FP16_PATIENCE if self.settings.precision == "fp16" else 0):
             raise TrainingError(f"the loss became {loss} at step {self.update}; try a lower learning_rate")

@@ -19,15 +19,15 @@ def caption(captioner: TrainedCaptioner, mams: Mams, loaded: Any, variant: str) 
     """The captions, and the seconds of each stage."""
     captioner.fast = variant != "upstream"
     seconds, generator = {"route": 0.0}, captioner.adapter.large
-    with timed(seconds, "encode"):
+    with timed(seconds, "encode"), captioner.autocast():
         batch = captioner.encode(loaded)
     if (module := VARIANTS[variant]) is not None:
         mams.configure_inference(module=mams.config.module_names[0] if module == "small" else module)
-        with timed(seconds, "route"):
+        with timed(seconds, "route"), captioner.autocast():
             _, ((index, _, batch),) = mams.dispatch(batch)
         generator = mams.generators[index]
     assert isinstance(batch, Batch)
-    with timed(seconds, "generate"):
+    with timed(seconds, "generate"), captioner.autocast():
         captions = captioner.adapter.generate(generator, batch)
     return [captioner.text(each) for each in captions], seconds | {"total": sum(seconds.values())}
 
@@ -44,6 +44,7 @@ def compare(captioner: TrainedCaptioner, mams: Mams, loaded: Any, repeats: int) 
             with flop_counter() as flops, TensorMemory() as memory:
                 captions, _ = caption(captioner, mams, loaded, name)
             variants[name] = {"captions": captions, "flops": flops.get_total_flops(), "peak_memory_bytes": memory.peak}
+        hooks.close()  # Autocast keeps its copy of a weight only if that requires a gradient.
         for repeat in range(repeats):
             log.info("timing: round %d of %d", repeat + 1, repeats)
             for name in VARIANTS:

@@ -1,5 +1,6 @@
 """Setting up a model and its input for the benchmark."""
 
+import functools
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,6 +10,7 @@ import numpy as np
 
 from mams_patches import ranks
 from mams_patches.backbone import load_backbone
+from mams_patches.models.precision import choose_device, computing_in, run_precision
 from mams_patches.sources import checkout_for
 from mams_patches.training.engines import check_engine
 from mams_tools.bench import inference, training
@@ -28,6 +30,7 @@ def run_bench(
     settings: Mapping[str, Any],
     checkout: Path | None,
 ) -> dict[str, Any]:
+    """The setting `precision` holds for captioning too. Without it, each is as the recipe's run would have it."""
     backbone, patched = load_backbone(name), checkout_for(name, checkout)
     count = max(videos, _TRAINING_VIDEOS)
     fixed = {
@@ -43,18 +46,23 @@ def run_bench(
         request = Request(folder / "run", folder / "no-manifest", name, "mams", size, settings=chosen)
         plan = make_plan(request)
         check_engine(plan.settings)
+        device, trained = choose_device("auto"), plan.settings.precision
+        precision = run_precision(settings.get("precision", "auto"), trained, device)
         clips = [backbone.bench_clip(plan.settings, folder / f"clip{index}", random) for index in range(count)]
         run = create_run(request, plan, clips, data_digest="")
         ranks.start_process_group()
         with backbone.open(run, patched) as captioner:
             mams = captioner.mams
             assert mams is not None
+            captioner.autocast = functools.partial(computing_in, precision, device)
             captioner.fix_length(backbone.bench_steps)
             result = inference.compare(captioner, mams, next(iter(captioner.load(clips[:videos]))), repeats)
             result["training_step"] = None
             if with_training:
                 captioner.fast = False
                 loaded = next(iter(captioner.load(clips, with_captions=True)))
-                result["training_step"] = training.compare(captioner, mams, loaded, repeats) | {"videos": count}
+                step = training.compare(captioner, mams, loaded, repeats, trained)
+                result["training_step"] = step | {"videos": count, "precision": trained}
     conditions = {"backbone": name, "size": size, "frames": plan.settings.frames, "videos": videos, "repeats": repeats}
-    return {**conditions, "weights": "random", "fixed_steps": backbone.bench_steps, "hardware": hardware(), **result}
+    conditions |= {"precision": precision, "weights": "random", "fixed_steps": backbone.bench_steps}
+    return {**conditions, "hardware": hardware(), **result}

@@ -47,8 +47,10 @@ def bench(
             result = real_clips.run_bench(source, data, videos or 20, repeats or 1)
             lines = _real_clips_report(result)
         else:
-            _refuse(backbone, data=data, model=model, **changed(Loading(device, precision, glance)))
-            settings = options.parse_assignments(assignments)
+            _refuse(backbone, data=data, model=model, **changed(Loading(device, glance=glance)))
+            if precision == "int8":
+                raise UserError(f"--precision int8 is for a pretrained model; for {backbone} choose bf16, fp16 or fp32")
+            settings = options.parse_assignments(assignments) | changed(Loading(precision=precision))
             result = session.run_bench(
                 backbone, size or "paper", videos or 1, repeats or 3, training, settings, checkout
             )
@@ -79,7 +81,8 @@ def _machine(result: dict[str, Any]) -> str:
 
 
 def _report(result: dict[str, Any]) -> Iterator[str]:
-    yield f"{result['backbone']} at {result['size']} size in fp32: {result['videos']} x {result['frames']} frames"
+    model = f"{result['backbone']} at {result['size']} size in {result['precision']}"
+    yield f"{model}: {result['videos']} x {result['frames']} frames"
     yield _machine(result)
     yield f"The weights are random, so every caption is fixed at {result['fixed_steps']} steps."
     yield f"Seconds are the median (least to most) of {result['repeats']} interleaved rounds, after a warm-up.\n"
@@ -94,7 +97,8 @@ def _report(result: dict[str, Any]) -> Iterator[str]:
     yield f"captions equal to upstream's: {'yes' if result['captions_equal'] else 'NO'}"
     if step := result["training_step"]:
         times = ", ".join(f"{method} {_ranged(seconds, '.2f')}" for method, seconds in step["seconds"].items())
-        yield f"training step of {step['videos']} videos, {step['small_share']:.0%} of them small: {times}"
+        batch = f"{step['videos']} videos in {step['precision']}"
+        yield f"training step of {batch}, {step['small_share']:.0%} of them small: {times}"
 
 
 def _ranged(spread: dict[str, float], style: str) -> str:

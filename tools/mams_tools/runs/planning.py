@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from mams_core import METHODS, MamsConfig
+from mams_patches import ranks
 from mams_patches.backbone import describe_backbone, load_backbone
 from mams_patches.errors import UserError
 from mams_patches.runs.folder import Run, is_run, open_run
@@ -117,5 +118,6 @@ def _began_from(run: Run, weights: str) -> bool:
 def default_size(needs_no_gpu_here: bool) -> str:
     if torch.cuda.is_available() or needs_no_gpu_here:
         return "paper"
+    ranks.warn_of_gpu_fault()
     log.info("no GPU, so the size is tiny")
     return "tiny"

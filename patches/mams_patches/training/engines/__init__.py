@@ -6,6 +6,7 @@ import os
 import torch
 from torch import nn
 
+from mams_patches import ranks
 from mams_patches.errors import UserError
 from mams_patches.hooks import is_installed
 from mams_patches.runs.settings import EngineSettings
@@ -23,7 +24,7 @@ def check_engine(settings: EngineSettings) -> None:
     if precision == "fp16" and engine == "fairscale":
         raise UserError("fairscale cannot scale an fp16 loss on this torch; use precision=bf16 or another engine")
     if precision == "fp16" and not torch.cuda.is_available():
-        raise UserError("precision=fp16 needs a GPU; use bf16 or fp32")
+        raise UserError(f"precision=fp16 needs a GPU; {ranks.gpu_fault() or 'use bf16 or fp32'}")
     if (
         precision == "bf16"
         and torch.cuda.is_available()

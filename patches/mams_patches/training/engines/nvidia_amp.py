@@ -2,12 +2,13 @@
 
 import importlib
 import importlib.machinery
+import math
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from mams_patches.training.engines.native import Engine, data_parallel
+from mams_patches.training.engines.native import Engine, clip_gradients, data_parallel
 
 
 def has_nvidia_amp() -> bool:
@@ -32,11 +33,11 @@ class ApexEngine(Engine):
         with self.amp.scale_loss(loss, self.optimizer) as scaled:
             scaled.backward()
 
-    def step(self) -> None:
-        if self.clip:
-            nn.utils.clip_grad_norm_(self.amp.master_params(self.optimizer), self.clip)
+    def update(self) -> tuple[float, bool]:
+        norm = clip_gradients(self.amp.master_params(self.optimizer), self.clip)
         self.optimizer.step()
         self.model.zero_grad()
+        return (value := norm.item()), self.settings.precision == "fp16" and not math.isfinite(value)
 
     def state_dict(self) -> dict[str, Any]:
         return {"optimizer": self.optimizer.state_dict(), "amp": self.amp.state_dict()}

@@ -1,5 +1,6 @@
 """fairscale's sharded DDP."""
 
+import math
 from typing import Any
 
 from fairscale.nn.data_parallel import ShardedDataParallel
@@ -21,14 +22,17 @@ class FairscaleEngine(Engine):
         model: nn.Module = ShardedDataParallel(self.model, self.sharded, reduce_buffer_size=0)
         return model
 
-    def step(self) -> None:
+    def stepping_optimizer(self) -> Any:
+        return self.sharded.optim
+
+    def update(self) -> tuple[float, bool]:
         scheduled = (group for group in self.optimizer.param_groups if group["params"])
         for ours, theirs in zip(self.sharded.param_groups, scheduled, strict=True):
             ours["lr"] = theirs["lr"]
-        if self.clip:
-            self.sharded.clip_grad_norm(self.clip)
+        norm = self.sharded.clip_grad_norm(self.clip or math.inf)
         self.sharded.step()
         self.model.zero_grad()
+        return norm.item(), False
 
     def state_dict(self) -> dict[str, Any]:
         return {"optimizer": self.optimizer.state_dict(), "shard": self.sharded.optim.state_dict()}
