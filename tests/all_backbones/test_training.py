@@ -151,7 +151,7 @@ def test_thresholds_from_one_precision_hold_in_another(run, manifest):
     small = [int((rough > limits[0]).sum()), int((exact > limits[1]).sum())]
     moved = int(((rough > limits[0]) != (exact > limits[0])).sum())
     print(f"{run.backbone}: margins of spread {exact.std():.1e} move by {drift:.1e}; small {small}; {moved} moved")
-    assert 0 < drift < 2e-3
+    assert 0 < drift < max(1e-3, exact.std() / 4)
     assert small == pytest.approx([8, 8], abs=2)
 
 

@@ -62,7 +62,8 @@ class DictatedTrainer(RunTrainer):
         self.rates.append([{key: value for key, value in group.items() if key != "params"} for group in groups])
 
     def _save(self):
-        calibrate(self.captioner, self.train_clips, 8)
+        with self.between_steps():
+            calibrate(self.captioner, self.train_clips, 8)
 
 
 def run_case(run, clips, checkout, settings, use_sgd=True, with_fix=True):

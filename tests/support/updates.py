@@ -8,7 +8,7 @@ import torch
 from mams_patches import ranks
 from mams_patches.hooks import Hooks
 from mams_patches.runs.settings import EngineSettings
-from mams_patches.training import engines
+from mams_patches.training import engines, trainer
 
 ENGINES = {
     "torch": {},
@@ -31,7 +31,8 @@ def fp16_anywhere():
             kind = type(get_accelerator())
             hooks.replace(kind, "is_fp16_supported", lambda self: True)
             hooks.replace(kind, "supported_dtypes", lambda self: [torch.float32, torch.bfloat16, torch.float16])
-            hooks.replace(engines, "check_engine", lambda settings: None)
+            for module in (engines, trainer):
+                hooks.replace(module, "check_engine", lambda settings: None)
         ranks.start_process_group()
         yield
 
