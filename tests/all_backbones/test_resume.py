@@ -55,3 +55,21 @@ def test_a_run_killed_at_twenty_random_moments_always_resumes(name, manifests, t
     whole = train(micro, made.data, tmp_path / "whole", **settings | {"save_every": None})
     assert_same_weights(weights_of(open_run(made.out)), weights_of(whole))
     assert [path.name for path in (made.out / "checkpoints").iterdir()] == ["step-000000150"]
+
+
+@pytest.mark.slow
+def test_a_run_stopped_in_its_last_step_is_finished_by_resuming(micro, manifest, tmp_path):
+    settings = {"steps": 2, "checkpoint": "best"}
+    with Hooks() as hooks, pytest.raises(SystemExit):
+        hooks.wrap(
+            RunTrainer,
+            "_note_step",
+            lambda note, self: (self.update and signal.raise_signal(signal.SIGTERM), note(self)),
+        )
+        train(micro, manifest, tmp_path / "stopped", **settings)
+    resumed = train(micro, manifest, tmp_path / "stopped", resume=True)
+    whole = train(micro, manifest, tmp_path / "whole", **settings)
+    assert [(each.val_score, each.final) for each in list_checkpoints(resumed)] == [
+        (list_checkpoints(whole)[0].val_score, True)
+    ]
+    assert_same_weights(weights_of(resumed), weights_of(whole))
