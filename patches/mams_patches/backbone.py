@@ -22,6 +22,7 @@ from mams_patches.files import cache_dir
 from mams_patches.hooks import is_installed
 from mams_patches.injection.saved import SavedModel
 from mams_patches.models.captioner import TrainedCaptioner
+from mams_patches.models.options import Loading
 from mams_patches.models.weights import load_exactly
 from mams_patches.runs.folder import Run
 from mams_patches.runs.settings import TrainSettings
@@ -71,6 +72,13 @@ class Backbone(ABC, Generic[SettingsT]):
 
     def check(self, settings: SettingsT, config: MamsConfig | None) -> None:
         """Refuse settings that cannot work with this method."""
+
+    def settings_of(self, loading: Loading, name: str) -> dict[str, Any]:
+        """The settings of the model `name` that a caller's options replace."""
+        if loading.glance is not None or loading.precision == "int8":
+            option = "--precision int8" if loading.glance is None else "--glance"
+            raise UserError(f"{option} is for a pretrained model, and {name} is a run or a checkpoint")
+        return {}
 
     def default_weights(self, settings: SettingsT) -> str | None:
         """What training starts from without `--weights`."""
@@ -176,8 +184,7 @@ def packages_with(module: str) -> list[str]:
 def describe_backbone(name: str) -> Backbone[Any]:
     """Enough for its settings and recipes, which need none of its packages."""
     if name not in (names := packages_with("backbone")):
-        cause = f"{name} captions as it is, and cannot be trained" if name in packages_with("pretrained") else None
-        raise UserError(f"{cause or f'unknown backbone {name!r}'}; choose from {', '.join(names)}")
+        raise UserError(f"unknown backbone {name!r}; choose from {', '.join(names)}")
     backbone: Backbone[Any] = importlib.import_module(f"mams_patches.{name}.backbone").BACKBONE
     return backbone
 

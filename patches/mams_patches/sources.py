@@ -20,13 +20,14 @@ import torch
 from mams_patches import ranks
 from mams_patches.backbone import Backbone, describe_backbone, load_backbone, packages_with
 from mams_patches.data.frame_cache import for_each_video
-from mams_patches.data.manifest import Clip
+from mams_patches.data.manifest import Clip, read_manifest
 from mams_patches.errors import UserError
 from mams_patches.injection.saved import METHOD_FIELDS, SavedModel
+from mams_patches.models.calibration import calibrate_stopped_run
 from mams_patches.models.captioner import Captioner, TrainedCaptioner
 from mams_patches.models.hub import model_folder, read_model_json
-from mams_patches.models.options import Loading
-from mams_patches.models.precision import DTYPES, choose_device
+from mams_patches.models.options import Loading, Routing, Wording
+from mams_patches.models.precision import choose_device, computing_in, run_precision
 from mams_patches.models.source import Pretrained, Source
 from mams_patches.models.weights import load_exactly
 from mams_patches.runs.checkpoints import Checkpoint, chosen_checkpoint, is_finished
@@ -75,12 +76,10 @@ def checkout_for(backbone: str, explicit: Path | None) -> Path | None:
 
 
 class TrainedSource(Source):
-    """A model that a `Backbone` builds from a run's record. It captions in fp32 unless told otherwise."""
+    """A model that a `Backbone` builds from a run's record. On a GPU it captions in the precision that it trained in."""
 
     def __init__(self, run: Run, loading: Loading, name: str, backbone: Backbone[Any], checkout: Path | None) -> None:
-        if loading.glance is not None or loading.precision == "int8":
-            option = "--precision int8" if loading.glance is None else "--glance"
-            raise UserError(f"{option} is for a pretrained model, and {name} is a run or a checkpoint")
+        run = replace(run, settings=run.settings | backbone.settings_of(loading, name))
         self.run, self.loading = run, loading
         self.name, self.backbone, self.config = name, run.backbone, run.mams
         self._backbone = backbone
@@ -108,8 +107,8 @@ class TrainedSource(Source):
             captioner.model.to(device)
             captioner.fast = self.loading.decoder == "fast"
             captioner.times = functools.partial(self._backbone.times, self._settings)
-            if self.loading.precision in ("bf16", "fp16"):
-                captioner.autocast = functools.partial(torch.autocast, device.type, DTYPES[self.loading.precision])
+            precision = run_precision(self.loading.precision, self._settings.precision, device)
+            captioner.autocast = functools.partial(computing_in, precision, device)
             self._kept = captioner if self.stays_open else None
             yield captioner
 
@@ -143,6 +142,14 @@ class RunSource(TrainedSource):
 
     def _load_weights(self, captioner: TrainedCaptioner) -> None:
         load_exactly(captioner.model, self.checkpoint.weights)
+
+    def prepare(self, captioner: Captioner, clips: Sequence[Clip], routing: Routing, wording: Wording) -> None:
+        super().prepare(captioner, clips, routing, wording)
+        calibrate_stopped_run(captioner, self._training_clips, self._settings.calibration_clips, self.name)
+
+    def _training_clips(self) -> list[Clip]:
+        clips = [clip for clip in read_manifest(self.run.manifest()) if clip.split == "train"]
+        return self.readable(clips, skip_bad=True) if self._settings.skip_bad else clips
 
     def describe(self) -> str:
         return f"{self.run.method} on {self.backbone}, {self.run.size} size, seed {self.run.seed}"

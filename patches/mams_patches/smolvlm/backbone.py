@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,6 +18,7 @@ from mams_patches.data.video import Video
 from mams_patches.errors import UserError
 from mams_patches.models.captioner import attach_mams
 from mams_patches.models.hub import read_model_json
+from mams_patches.models.options import Loading, changed
 from mams_patches.models.weights import read_weights
 from mams_patches.runs.folder import Run
 from mams_patches.smolvlm.prompt import Prompter
@@ -36,8 +38,12 @@ class SmolVlmBackbone(Backbone[SmolVlmSettings]):
     asset_settings = ("model", "lora_rank", "lora_alpha", "tune_encoder")
     glances = True
 
-    def recipe(self, size: str, method: str, dataset: str | None) -> dict[str, object]:
+    def recipe(self, size: str, method: str, dataset: str | None) -> dict[str, Any]:
         return recipe(size, method)
+
+    def settings_of(self, loading: Loading, name: str) -> dict[str, Any]:
+        names = {"glance": "glance", "precision": "encoder_precision"}
+        return {names[option]: value for option, value in changed(loading).items() if option in names}
 
     def default_weights(self, settings: SmolVlmSettings) -> str:
         return settings.model

@@ -58,7 +58,7 @@ def _seconds_per_video(captioner: Captioner, clips: Sequence[Clip]) -> dict[str,
             for measure, module in modules.items():
                 if mams is not None:
                     mams.configure_inference(module=module, inference_share=None)
-                with timed(rounds[-1], measure):
+                with timed(rounds[-1], measure), captioner.autocast():
                     batch = captioner.encode(loaded)
                     assert isinstance(batch, Batch)
                     _ = mams.generate(batch) if mams else captioner.adapter.generate(captioner.adapter.large, batch)

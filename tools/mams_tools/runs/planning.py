@@ -120,5 +120,5 @@ def default_size(needs_no_gpu_here: bool) -> str:
     if torch.cuda.is_available() or needs_no_gpu_here:
         return "paper"
     ranks.warn_of_gpu_fault()
-    log.info("no GPU, so the size is tiny")
+    log.info("no GPU, so the recipe is that of --size tiny")
     return "tiny"
