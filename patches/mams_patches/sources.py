@@ -76,7 +76,7 @@ def checkout_for(backbone: str, explicit: Path | None) -> Path | None:
 
 
 class TrainedSource(Source):
-    """A model that a `Backbone` builds from a run's record. On a GPU it captions in the precision that it trained in."""
+    """A model that a `Backbone` builds from a run's record. On a GPU it captions in its training's precision."""
 
     def __init__(self, run: Run, loading: Loading, name: str, backbone: Backbone[Any], checkout: Path | None) -> None:
         run = replace(run, settings=run.settings | backbone.settings_of(loading, name))

@@ -10,6 +10,7 @@ from transformers import AutoImageProcessor, AutoModel
 
 from mams_patches.data.video import Video
 from mams_patches.errors import UserError
+from mams_patches.models.precision import choose_device
 
 _BATCH = 16
 _SECONDS_IN_MEMORY = 256
@@ -21,7 +22,7 @@ class FeatureExtractor:
 
     def __init__(self, model_name: str) -> None:
         self.model_name = model_name
-        self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        self._device = choose_device("auto")
         try:
             # Always PIL, so that features do not depend on whether torchvision is installed.
             self._processor = AutoImageProcessor.from_pretrained(model_name, backend="pil", trust_remote_code=False)

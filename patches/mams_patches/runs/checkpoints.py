@@ -73,6 +73,16 @@ def new_checkpoint(run: Run, step: int, val_score: float | None, final: bool) ->
     ranks.gather(None)
 
 
+def amend(run: Run, checkpoint: Checkpoint) -> None:
+    """Record the score of a checkpoint that was saved without one, and whether it ends the run."""
+    record = {"format": FORMAT, "step": checkpoint.step, "val_score": checkpoint.val_score, "final": checkpoint.final}
+    write_json(checkpoint.folder / _RECORD, record)
+    if checkpoint.final:
+        for state in list(checkpoint.folder.glob("rank-*.pt")):
+            state.unlink()
+    prune(run)
+
+
 def prune(run: Run) -> None:
     """Also clears what a crash left half written or half deleted."""
     checkpoints = list_checkpoints(run)

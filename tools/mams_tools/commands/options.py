@@ -18,7 +18,9 @@ ModelOption = Annotated[
     ),
 ]
 DeviceOption = Annotated[str, typer.Option(help="cpu, cuda, cuda:N or mps. auto takes a CUDA GPU if there is one.")]
-PrecisionOption = Annotated[Precision, typer.Option(help="auto: the hardware's fastest; fp32 for a run.")]
+PrecisionOption = Annotated[
+    Precision, typer.Option(help="auto: the hardware's fastest; for a run, training's on a GPU.")
+]
 GlanceOption = Annotated[
     str | None, typer.Option(metavar="NAME", help="What chooses the frames: a DINOv2 model, or thumbnail.")
 ]
