@@ -1,38 +1,25 @@
-"""Running a backbone's driver in a process of its own, and comparing what two of them recorded.
-
-A driver saves a dict of `losses` (one for each step), `gradients` (by name, at the first step) and `captions`.
-"""
-
-import subprocess
-import sys
+"""Comparing two recordings on a CPU, more strictly than `mams regress` can on any device."""
 
 import torch
 
 
-def record(driver, checkout, result, *arguments, **options):
-    command = [sys.executable, str(driver), str(checkout), str(result), *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
-    assert done.returncode == 0, done.stderr[-6000:]
-    return torch.load(result, weights_only=True)
-
-
 def assert_identical(ours, baseline):
-    assert ours["losses"] == baseline["losses"]
-    assert ours["gradients"].keys() == baseline["gradients"].keys()
-    assert all(torch.equal(ours["gradients"][name], gradient) for name, gradient in baseline["gradients"].items())
-    assert ours["captions"] == baseline["captions"]
+    assert ours.losses == baseline.losses
+    assert ours.gradients.keys() == baseline.gradients.keys()
+    assert all(torch.equal(ours.gradients[name], gradient) for name, gradient in baseline.gradients.items())
+    assert ours.captions == baseline.captions
 
 
 def largest_gap(ours, baseline):
     """Over the first step's loss and gradients. A missing gradient counts as zero, so a small module's must be."""
-    gaps = [abs(ours["losses"][0] - baseline["losses"][0])]
-    for name in ours["gradients"].keys() | baseline["gradients"].keys():
-        gaps.append((ours["gradients"].get(name, 0) - baseline["gradients"].get(name, 0)).abs().max().item())
+    gaps = [abs(ours.losses[0] - baseline.losses[0])]
+    for name in ours.gradients.keys() | baseline.gradients.keys():
+        gaps.append((ours.gradients.get(name, 0) - baseline.gradients.get(name, 0)).abs().max().item())
     assert all(gap == gap for gap in gaps)
     return max(gaps)
 
 
 def assert_meaningful(baseline):
     """Two models that say the same of every video would agree whatever the patch did."""
-    assert len(set(baseline["captions"])) > 1
-    assert any(gradient.any() for gradient in baseline["gradients"].values())
+    assert len(set(baseline.captions)) > 1
+    assert any(gradient.any() for gradient in baseline.gradients.values())

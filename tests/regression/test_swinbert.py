@@ -1,19 +1,18 @@
 """Patched SwinBERT against unpatched SwinBERT, each in a process of its own, from the same weights and seed."""
 
 import functools
-import os
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
 from mams_patches.data.manifest import read_manifest
 from mams_patches.series.patching import apply_series
-from regression.comparing import assert_identical, assert_meaningful, largest_gap, record
+from mams_patches.swinbert.regression import record_script
+from mams_tools.regress.processes import record
+from regression.comparing import assert_identical, assert_meaningful, largest_gap
 from support.backbones import pristine_copy
 from swinbert import layout
 
-DRIVER = Path(__file__).with_name("swinbert_driver.py")
 ALL_LARGE = ("--mams-method=mams", "--mams-epsilon=1", "--mams-within-weight=0", "--mams-cross-weight=0")
 # Upstream reads the size of Video Swin from a file that --vidswin_size names.
 SWIN_FILE = "src/modeling/video_swin/swin_micro_patch244_window877_kinetics400_22k.py"
@@ -45,8 +44,7 @@ def script(tmp_path_factory, manifests):
 
     def run(checkout, *flags):
         ours = ["--mams-swin-weights=none", "--use_checkpoint"] if checkout == "patched" else []
-        environment = os.environ | layout.WITHOUT_JAVA
-        return record(DRIVER, folder / checkout, folder / "result.pt", *common, *ours, *flags, env=environment)
+        return record(record_script, folder / checkout, [*common, *ours, *flags])
 
     run("unpatched", "--num_train_epochs=20", "--learning_rate=0.005", "--per_gpu_train_batch_size=8")
     start = (folder / "out/checkpoint-20-80").rename(folder / "start")
@@ -66,13 +64,13 @@ def test_off_is_bit_identical(script):
 
 def test_all_large_without_diversity_agrees(script):
     ours, baseline = script("patched", *ALL_LARGE), script("unpatched")
-    assert any(name.startswith("mams.small.") for name in ours["gradients"])
-    assert baseline["gradients"]["learn_vid_att.weight"].any()
+    assert any(name.startswith("mams.small.") for name in ours.gradients)
+    assert baseline.gradients["learn_vid_att.weight"].any()
     assert largest_gap(ours, baseline) <= 1e-6
-    assert ours["captions"] == baseline["captions"]
+    assert ours.captions == baseline.captions
 
 
 def test_on_differs(script):
     ours = script("patched", "--mams-method=mams", "--mams-small-layers=1")
     assert largest_gap(ours, script("unpatched")) > 1e-3
-    assert any(gradient.any() for name, gradient in ours["gradients"].items() if name.startswith("mams.small."))
+    assert any(gradient.any() for name, gradient in ours.gradients.items() if name.startswith("mams.small."))

@@ -1,19 +1,19 @@
 """Patched UniVL against unpatched UniVL, each in a process of its own, from the same weights and seed."""
 
 import functools
-import os
-from pathlib import Path
 
 import pytest
 
 from mams_patches.data.manifest import read_manifest
+from mams_patches.errors import TrainingError
 from mams_patches.series.patching import apply_series
 from mams_patches.univl import assets, export
+from mams_patches.univl.regression import record_script
 from mams_patches.univl.settings import UniVLSettings, recipe
-from regression.comparing import assert_identical, assert_meaningful, largest_gap, record
+from mams_tools.regress.processes import record
+from regression.comparing import assert_identical, assert_meaningful, largest_gap
 from support.backbones import micro, pristine_copy
 
-DRIVER = Path(__file__).with_name("univl_driver.py")
 ALL_LARGE = ("--mams-method=mams", "--mams-epsilon=1", "--mams-within-weight=0", "--mams-cross-weight=0")
 
 
@@ -40,8 +40,7 @@ def script(tmp_path_factory, manifests):
     ]
 
     def run(checkout, *flags):
-        # Without Java on the path, METEOR does not spend ten seconds starting.
-        return record(DRIVER, folder / checkout, folder / "result.pt", *common, *flags, env=os.environ | {"PATH": ""})
+        return record(record_script, folder / checkout, [*common, *flags])
 
     run("unpatched", "--do_train", "--epochs=12", "--lr=0.002")
     state = (folder / "out" / "pytorch_model.bin.11").rename(folder / "state.bin")
@@ -59,22 +58,22 @@ def test_off_is_bit_identical(script):
 
 def test_all_large_without_diversity_agrees(script):
     ours, baseline = script("patched", *TRAIN, *ALL_LARGE), script("unpatched", *TRAIN)
-    assert any(name.startswith("mams.small.") for name in ours["gradients"])
+    assert any(name.startswith("mams.small.") for name in ours.gradients)
     assert largest_gap(ours, baseline) <= 1e-6
-    assert ours["captions"] == baseline["captions"]
+    assert ours.captions == baseline.captions
 
 
 def test_on_differs(script):
     ours = script("patched", *TRAIN, "--mams-method=mams", "--mams-small-layers=1")
     assert largest_gap(ours, script("unpatched", *TRAIN)) > 1e-3
-    assert any(gradient.any() for name, gradient in ours["gradients"].items() if name.startswith("mams.small."))
+    assert any(gradient.any() for name, gradient in ours.gradients.items() if name.startswith("mams.small."))
 
 
 def test_evaluating_weights_without_mams_needs_the_flag(script):
-    with pytest.raises(AssertionError, match=r"mams: \S+ has no MAMS weights.*--mams-from-baseline"):
+    with pytest.raises(TrainingError, match=r"mams: \S+ has no MAMS weights.*--mams-from-baseline"):
         script("patched", "--do_eval", "--mams-method=mams")
-    assert len(script("patched", "--do_eval", "--mams-method=mams", "--mams-from-baseline")["captions"]) == 32
+    assert len(script("patched", "--do_eval", "--mams-method=mams", "--mams-from-baseline").captions) == 32
 
 
 def test_a_single_epoch_ends_with_an_evaluation(script):
-    assert len(script("patched", "--do_train", "--epochs=1", "--mams-method=mams-adaptive")["captions"]) == 32
+    assert len(script("patched", "--do_train", "--epochs=1", "--mams-method=mams-adaptive").captions) == 32

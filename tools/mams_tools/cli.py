@@ -6,7 +6,19 @@ import sys
 import typer
 
 from mams_patches.errors import exit_on_error
-from mams_tools.commands import bench, caption, convert_clip, doctor, patches, prepare, reproduce, runs, score, show
+from mams_tools.commands import (
+    bench,
+    caption,
+    convert_clip,
+    doctor,
+    patches,
+    prepare,
+    regress,
+    reproduce,
+    runs,
+    score,
+    show,
+)
 from mams_tools.output import configure_logging
 
 app = typer.Typer(
@@ -24,6 +36,7 @@ app.command()(runs.evaluate)
 app.command()(show.explain)
 app.command()(reproduce.reproduce)
 app.command()(reproduce.check_baseline)
+app.command()(regress.regress)
 app.command()(bench.bench)
 app.command()(patches.fetch)
 app.command()(patches.apply_patches)

@@ -22,6 +22,7 @@ from mams_tools.runs import data
 from mams_tools.runs.creation import create_run, require_unused
 from mams_tools.runs.launch import check_rank_count, run_on_ranks
 from mams_tools.runs.planning import Request, check_same_run, make_plan
+from mams_tools.runs.update_check import require_right_update
 
 log = logging.getLogger(__name__)
 
@@ -93,6 +94,8 @@ def _train_locked(run: Run, train_clips: Sequence[Clip], val_clips: Sequence[Cli
 
 def _train_rank(run: Run, train_clips: Sequence[Clip], val_clips: Sequence[Clip], checkout: Path | None) -> None:
     backbone = load_backbone(run.backbone)
+    if run.size == "paper":
+        require_right_update(backbone.settings(run))
     trainer = RunTrainer(run, backbone.settings(run), train_clips, val_clips)
     if trainer.update:
         log.info("resuming after step %d of %d", trainer.update, trainer.total_updates)

@@ -1,0 +1,18 @@
+"""Unpatched mPLUG-2 on the transformers that it was written for, without our shims."""
+
+import sys
+import types
+
+
+def record_script(packages, *arguments):
+    sys.path.insert(0, str(packages))
+    # It wants an older `tokenizers`, which upstream's Python tokenizer never uses.
+    sys.modules["transformers.dependency_versions_check"] = check = types.ModuleType("dependency_versions_check")
+    check.dep_version_check = None
+
+    import transformers
+
+    from mams_patches.mplug2 import regression
+
+    assert transformers.__version__ == "4.14.1"
+    regression.record_script(*arguments, shims=False)
