@@ -76,7 +76,7 @@ def test_an_untouched_backbone_passes(regress, name):
 @pytest.mark.parametrize(
     ("name", "file", "old", "new"),
     [
-        ("univl", "modules/until_module.py", "0.5", "0.51"),
+        ("univl", "modules/until_module.py", "x * 0.5 * (1.0", "x * 0.51 * (1.0"),
         pytest.param("swinbert", "src/layers/bert/modeling_bert.py", "* 0.5", "* 0.51", marks=pytest.mark.slow),
         pytest.param("mplug2", "models/clip/model.py", "1.702", "1.71", marks=pytest.mark.slow),
     ],
