@@ -2,7 +2,7 @@
 
 import itertools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -79,5 +79,5 @@ def become_script(path: Path, checkout: Path, arguments: Sequence[str]) -> tuple
 
 
 def _without_our_flags(arguments: Sequence[str]) -> list[str]:
-    flags = itertools.accumulate(arguments, lambda flag, word: word if word.startswith("--") else flag)
+    flags: Iterable[str] = itertools.accumulate(arguments, lambda flag, word: word if word.startswith("--") else flag)
     return [word for word, flag in zip(arguments, flags, strict=True) if not flag.startswith("--mams-")]
