@@ -1,5 +1,6 @@
 """Running every check that applies to a backbone."""
 
+import contextlib
 import gc
 import importlib
 import logging
@@ -14,6 +15,7 @@ import torch
 from mams_patches import ranks
 from mams_patches.backbone import load_backbone, packages_with
 from mams_patches.data.manifest import Clip
+from mams_patches.errors import UserError
 from mams_patches.hooks import Hooks
 from mams_patches.injection.recording import Recording, Regression, Trial
 from mams_patches.models.captioner import TrainedCaptioner
@@ -59,7 +61,7 @@ def run_checks(request: Request) -> tuple[Plan, list[Check]]:
     weights, checks = folder / "weights.safetensors", []
 
     def check_model(captioner: TrainedCaptioner) -> None:
-        if request.weights is None:
+        if request.weights is None and plan.settings.from_scratch:
             inputs.roughen(captioner.model)
         if regression is not None:
             save_weights(captioner.model.state_dict(), weights)
@@ -134,8 +136,11 @@ def check_update(captioner: TrainedCaptioner, clips: Sequence[Clip], settings: E
 def _plan(request: Request) -> Plan:
     """MAMS is off, so its settings are left out: the options of a `mams train` command can be given as they are."""
     given = {key: value for key, value in request.settings.items() if key not in METHOD_FIELDS}
-    without_weights = {"from_scratch": True} if request.weights is None else {}
-    return make_plan(replace(request, method="baseline", settings=without_weights | given | _FEW_CLIPS))
+    asked = replace(request, method="baseline", settings=given | _FEW_CLIPS)
+    if request.weights is None:
+        with contextlib.suppress(UserError):  # A backbone that only fine-tunes refuses, and keeps its own weights.
+            return make_plan(replace(asked, settings={"from_scratch": True, **asked.settings}))
+    return make_plan(asked)
 
 
 def _regression_of(name: str) -> Regression | None:
