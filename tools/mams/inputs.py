@@ -10,6 +10,7 @@ import numpy.typing as npt
 
 from mams_patches.data.manifest import Clip
 from mams_patches.data.video import find_videos, write_video
+from mams_patches.data.video.finding import PassedOver
 from mams_patches.errors import UserError
 
 Video = str | os.PathLike[str] | npt.NDArray[Any]
@@ -19,7 +20,7 @@ def is_one_video(given: object) -> bool:
     return isinstance(given, str | os.PathLike) or hasattr(given, "__array__")
 
 
-def file_clips(paths: Iterable[Path]) -> list[Clip]:
+def file_clips(paths: Iterable[Path], passed: PassedOver | None = None) -> list[Clip]:
     """A clip for each video in `paths`, which are files or folders, and for each .npy file of features."""
     clips = []
     for given in paths:
@@ -28,7 +29,7 @@ def file_clips(paths: Iterable[Path]) -> list[Clip]:
         if path.suffix == ".npy":
             clips.append(Clip(str(path), None, (), features=path.absolute()))
         else:
-            clips += [Clip(str(video), None, (), video=video.absolute()) for video in find_videos([path])]
+            clips += [Clip(str(video), None, (), video=video.absolute()) for video in find_videos([path], passed)]
     return clips
 
 

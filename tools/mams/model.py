@@ -1,39 +1,25 @@
 """A loaded model, and its captions."""
 
+import logging
 import os
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import fields, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypedDict, Unpack, overload
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack, overload
 
 from mams.inputs import Video, array_clip, file_clips, is_one_video
+from mams.results import Caption, Made, Skipped
 from mams_patches.data.manifest import Clip
+from mams_patches.data.segments import Cutting
 from mams_patches.errors import UserError, exit_status
 from mams_patches.models.options import Decoder, Detail, Loading, Precision, Routing, Wording
 
 if TYPE_CHECKING:
     from mams_patches.models.source import Source
 
-
-@dataclass(frozen=True)
-class Caption:
-    text: str
-    video: Path | None
-    """None for an array."""
-    module: str
-    frames: list[int]
-    """The frames that were read, counted from 0 among those that were sampled."""
-    times: list[float] | None
-    """When they appear, in seconds. None for a model that reads features."""
-    significance: list[float] | None
-    """A score for each sampled frame. Like the next two, it is None for a baseline."""
-    score: float | None = None
-    threshold: float | None = None
-
-    def __str__(self) -> str:
-        return self.text
+log = logging.getLogger(__name__)
 
 
 class Options(TypedDict, total=False):
@@ -46,6 +32,11 @@ class Options(TypedDict, total=False):
     module: str | None
     budget: float | None
     small_share: float | None
+    segments: Literal["scenes"] | float | None
+    start: float | None
+    end: float | None
+    min_length: float | None
+    max_length: float | None
     skip_bad: bool
     fps: float
 
@@ -69,39 +60,32 @@ class Model:
             return list(self.stream(videos, **options))
         if isinstance(videos, str | os.PathLike) and Path(videos).is_dir():
             raise UserError(f"{videos} is a folder; put it in a list to get a list of captions")
+        if options.get("segments") is not None:
+            raise UserError("segments give several captions; put the video in a list, or use stream")
         (caption,) = self.stream([videos], **options)
         return caption
 
     def stream(self, videos: Video | Iterable[Video], /, **options: Unpack[Options]) -> Iterator[Caption]:
         """The same captions in the same order, each as soon as it is made."""
-        from mams_patches.models.captioning import each_prediction
+        from mams.streaming import Task, results
 
         for name in sorted(options.keys() - Options.__annotations__.keys()):
             raise TypeError(f"unknown option {name!r}; choose from {', '.join(Options.__annotations__)}")
-        wording = Wording(options.get("detail"), options.get("prompt"), options.get("max_tokens"), options.get("beams"))
-        routing, source = (
-            Routing(options.get("module"), options.get("small_share"), options.get("budget")),
-            self._source,
-        )
+        wording, routing, cutting = (_chosen(kind, options) for kind in (Wording, Routing, Cutting))
         with tempfile.TemporaryDirectory() as temporary, _as_user_errors():
-            source.routed(routing)
+            self._source.routed(routing)
             clips, arrays = _clips(videos, Path(temporary), options.get("fps", 1.0))
-            if not clips:
-                return
-            clips = source.readable(clips, options.get("skip_bad", False))
-            with source.open() as captioner:
-                source.prepare(captioner, clips, routing, wording)
-                rows = each_prediction(captioner, clips)
-                # The caller's code must not run while upstream's script has the working folder and stdout.
-                made = rows if source.stays_open else list(rows)
-            config = captioner.mams.config if captioner.mams else None
-            for row in made:
-                name = row.pop("id")
-                yield Caption(text=row.pop("caption"), video=None if name in arrays else Path(name), **row)
-                # The caller may have captioned something else meanwhile, with other options.
-                captioner.word(wording)
-                if captioner.mams and config:
-                    captioner.mams.config = config
+            coming = results(self._source, Task(clips, wording, routing, cutting, options.get("skip_bad", False)))
+            skipped = 0
+            # The caller's code must not run while upstream's script has the working folder and stdout.
+            for result in coming if self._source.stays_open else _afterwards(coming):
+                if isinstance(result, Made):
+                    yield replace(result.caption, video=None) if result.name in arrays else result.caption
+                else:
+                    log.warning("skipped: %s", result.reason)
+                    skipped += 1
+            if skipped and skipped == len(clips):
+                raise UserError(f"none of the {skipped} videos can be read")
 
 
 def load(
@@ -124,6 +108,21 @@ def load(
             with source.open():
                 pass
     return Model(source)
+
+
+def _chosen(kind: Any, options: Options) -> Any:
+    return kind(**{each.name: options.get(each.name) for each in fields(kind)})
+
+
+def _afterwards(coming: Iterator[Made | Skipped]) -> Iterator[Made | Skipped]:
+    """Once all are made. Those before a bad video are not lost."""
+    made: list[Made | Skipped] = []
+    try:
+        made.extend(coming)
+    except UserError:
+        yield from made
+        raise
+    yield from made
 
 
 def _clips(videos: Any, folder: Path, fps: float) -> tuple[list[Clip], set[str]]:

@@ -1,9 +1,11 @@
 """From clips to captions with any backbone: read, route, fill each module's batches, and generate."""
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
+import numpy as np
 import torch
 from tqdm import tqdm
 
@@ -23,38 +25,56 @@ def predict(captioner: Captioner, clips: Sequence[Clip]) -> list[Prediction]:
     return [shares[i % len(shares)][i // len(shares)] for i in range(len(clips))]
 
 
-@torch.no_grad()
 def each_prediction(captioner: Captioner, clips: Sequence[Clip]) -> Iterator[Prediction]:
-    """In order, each as soon as it and all before it are made."""
-    routes: list[Prediction] = []
-    captions: dict[int, str] = {}
+    """In order and under a progress bar, each as soon as it and all before it are made."""
+    rows = predictions(captioner, [clips] if clips else [])
+    yield from tqdm(rows, "captioning", len(clips), leave=False, unit="video", disable=ranks.rank() > 0 or None)
+
+
+@torch.no_grad()
+def predictions(captioner: Captioner, groups: Iterable[Sequence[Clip]], eager: bool = False) -> Iterator[Prediction]:
+    """The same for clips that come a group at a time. Nothing is kept of a clip once it has been yielded.
+
+    With `eager` the first batches are small, so that the first captions come soon.
+    """
+    rows: dict[int, Prediction] = {}
     done, generators = 0, captioner.generators()
-    bar = tqdm(total=len(clips), desc="captioning", unit="video", leave=False, disable=ranks.rank() > 0 or None)
-    with without_dropout(captioner.model), bar:
-        for module, places, batch in _full_batches(captioner, clips, routes, bar) if clips else ():
+    with without_dropout(captioner.model):
+        for module, places, batch in _full_batches(captioner, groups, rows, eager):
             with captioner.autocast():
                 found = captioner.adapter.generate(generators[module], batch)
-            captions.update(zip(places, map(captioner.text, found), strict=True))
-            while done in captions:
-                clip, route = clips[done], routes[done]
-                times = None if captioner.times is None else captioner.times(clip)
-                read = None if times is None else [round(float(times[frame]), 3) for frame in route["frames"]]
-                yield {"id": clip.id, "caption": captions.pop(done), **route, "times": read}
+            for place, caption in zip(places, found, strict=True):
+                rows[place]["caption"] = captioner.text(caption)
+            while done in rows and rows[done]["caption"] is not None:
+                yield rows.pop(done)
                 done += 1
 
 
+def timed_batches(
+    captioner: Captioner, groups: Iterable[Sequence[Clip]]
+) -> Iterator[tuple[Batch | Glance, list[tuple[str, np.ndarray | None]]]]:
+    """Each batch, with the id and the frames' times of each of its clips."""
+    for group in groups:
+        clips = iter(group)
+        for batch in captioner.batches(group):
+            times = captioner.times or (lambda clip: None)
+            yield batch, [(clip.id, times(clip)) for clip in itertools.islice(clips, len(batch))]
+
+
 def _full_batches(
-    captioner: Captioner, clips: Sequence[Clip], routes: list[Prediction], bar: "tqdm[Any]"
+    captioner: Captioner, groups: Iterable[Sequence[Clip]], routed: dict[int, Prediction], eager: bool
 ) -> Iterator[tuple[int, list[int], Batch]]:
-    """Route the clips, adding to `routes`, and hold each module's videos back until they fill a batch."""
+    """Route the clips, adding to `routed`, and hold each module's videos back until they fill a batch."""
     waiting: dict[int, tuple[list[int], Batch]] = {}
-    size, failure = captioner.least_batch, None
+    size, count, failure = 1, 0, None
     try:
-        for batch in captioner.batches(clips):
-            size, start = max(size, len(batch)), len(routes)
-            found, parts = _dispatch(captioner, batch)
-            routes += found
-            bar.update(len(batch))
+        for batch, clips in timed_batches(captioner, groups):
+            start, count, done = count, count + len(batch), count - len(routed)
+            size = max(size, len(batch), min(captioner.least_batch, done) if eager else captioner.least_batch)
+            routes, parts = _dispatch(captioner, batch)
+            for place, ((name, times), route) in enumerate(zip(clips, routes, strict=True), start):
+                read = None if times is None else [round(float(times[frame]), 3) for frame in route["frames"]]
+                routed[place] = {"id": name, "caption": None, **route, "times": read}
             for module, rows, part in parts:
                 places = (rows + start).tolist()
                 if module in waiting:

@@ -2,7 +2,7 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import ClassVar, Literal
 
@@ -11,8 +11,11 @@ from tqdm import tqdm
 
 from mams_core import MamsConfig, without_dropout
 from mams_patches.data.manifest import Clip
+from mams_patches.data.segments import Footage
+from mams_patches.data.video import Frames, Sample
 from mams_patches.errors import UserError
 from mams_patches.models.captioner import Captioner
+from mams_patches.models.captioning import timed_batches
 from mams_patches.models.options import Loading, Routing, Wording, changed
 
 log = logging.getLogger(__name__)
@@ -29,6 +32,8 @@ class Source(ABC):
     reads: Literal["video", "features"] = "video"
     stays_open = True
     """If not, `open` builds the model anew, and takes over the working folder and stdout until its block ends."""
+    batch_size = 1
+    """How many clips its captioner loads at once."""
 
     @abstractmethod
     def open(self) -> AbstractContextManager[Captioner]: ...
@@ -44,6 +49,10 @@ class Source(ABC):
     @abstractmethod
     def describe(self) -> str:
         """A few words on the method and the model."""
+
+    def decode(self, footage: Footage, clip: Clip, count: int) -> Frames | Sample:
+        """The clip's frames, in the form that its captioner takes from a `Decoded` clip."""
+        return footage.sample(count, clip.start, clip.end)
 
     def readable(self, clips: Sequence[Clip], skip_bad: bool) -> list[Clip]:
         return without(self.unreadable(clips, skip_bad), clips)
@@ -62,12 +71,19 @@ class Source(ABC):
 
     def prepare(self, captioner: Captioner, clips: Sequence[Clip], routing: Routing, wording: Wording) -> None:
         """Set the opened model up for captioning `clips`, over which a budget then holds."""
+        self.prepare_for(captioner, [clips], routing, wording)
+
+    def prepare_for(
+        self, captioner: Captioner, groups: Iterable[Sequence[Clip]], routing: Routing, wording: Wording
+    ) -> None:
+        """The same for clips that come a group at a time. They are read only under a budget."""
         config = self.routed(routing)
         captioner.word(wording)
         if (mams := captioner.mams) is not None and config is not None:
             mams.config = config
             if routing.budget is not None:
-                glances = tqdm(captioner.batches(clips), "glancing", leave=False, disable=None)
+                batches = (batch for batch, _ in timed_batches(captioner, groups))
+                glances = tqdm(batches, "glancing", leave=False, disable=None)
                 with without_dropout(captioner.model), glances:
                     mams.fit_budget(glances, routing.budget)
 

@@ -1,20 +1,18 @@
 """`mams caption`."""
 
-import contextlib
-import sys
-from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Literal
 
 import typer
-from tqdm import tqdm
 
-import mams
-from mams.inputs import file_clips
 from mams_patches.errors import UserError
-from mams_patches.models.options import Routing, Wording
+from mams_patches.models.options import Loading, Routing, Wording
+from mams_tools.captions import options as cuts
+from mams_tools.captions.formats import FORMATS
+from mams_tools.captions.job import Job, run_job
+from mams_tools.captions.out_file import format_of
 from mams_tools.commands import options
-from mams_tools.output import JsonFlag, emit
+from mams_tools.output import JsonFlag
 
 
 def caption(
@@ -22,6 +20,19 @@ def caption(
         list[Path], typer.Argument(metavar="[RUN] VIDEO...", help="Videos, folders, or .npy features for a run.")
     ],
     model: options.ModelOption = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write a .jsonl, .csv, .srt or .vtt file, or go on with it.")
+    ] = None,
+    sidecar: Annotated[Literal["txt", "srt", "vtt"] | None, typer.Option(help="Write beside each video.")] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace existing captions.")] = False,
+    prefix: Annotated[str | None, typer.Option(metavar="TEXT", help="Put this before each caption.")] = None,
+    segments: cuts.SegmentsOption = None,
+    start: cuts.StartOption = None,
+    end: cuts.EndOption = None,
+    min_length: cuts.MinLengthOption = None,
+    max_length: cuts.MaxLengthOption = None,
+    shard: Annotated[str | None, typer.Option(metavar="I/N", help="Take only the I-th of N shares, from 1.")] = None,
+    nproc: Annotated[int, typer.Option(min=1, help="Ranks to share the videos between; one for each GPU.")] = 1,
     detail: options.DetailOption = None,
     prompt: options.PromptOption = None,
     max_tokens: options.MaxTokensOption = None,
@@ -41,35 +52,22 @@ def caption(
     name, given = options.model_and_videos(paths, model)
     if not given:
         raise UserError(f"{name} is a run; name the videos to caption after it")
-    # All that can be refused without the model, which may take minutes to download.
-    videos = list(dict.fromkeys(clip.id for clip in file_clips(given)))
-    chosen = asdict(Wording(detail, prompt, max_tokens, beams)) | asdict(Routing(module, small_share, budget))
-    is_run, stdout, rows = name is not None and Path(name, "run.json").is_file(), sys.stdout, []
-    try:
-        with contextlib.redirect_stdout(sys.stderr):
-            loaded = mams.load(
-                name, device=device, precision=precision, glance=glance, checkout=checkout, decoder=decoder
-            )
-            for result in loaded.stream(videos, skip_bad=skip_bad, **chosen):
-                rows.append(_row(result))
-                if not as_json:
-                    tqdm.write(_line(result, is_run), file=stdout)
-    finally:
-        if as_json and rows:  # also those that were made before a bad video or Ctrl-C
-            emit({"captions": rows}, "", as_json)
-
-
-def _row(result: mams.Caption) -> dict[str, Any]:
-    row = asdict(result)
-    if result.score is None:
-        del row["score"], row["threshold"]
-    return {"id": str(result.video), "caption": row.pop("text"), **row}
-
-
-def _line(result: mams.Caption, is_run: bool) -> str:
-    """A run's line counts frames, as scripts written for the first release expect."""
-    if is_run or result.times is None:
-        frames = f"frames {result.frames}"
-    else:
-        frames = f"frame{'s' * (len(result.times) > 1)} at {', '.join(f'{time:.1f}' for time in result.times)} s"
-    return f"{result.video}: {result.text}  [{result.module} module, {frames}]"
+    written = format_of(out) if out else FORMATS[sidecar or "txt"]
+    if written.is_subtitles and segments is None:
+        segments = "scenes"
+    job = Job(
+        name,
+        given,
+        Loading(device, precision, glance, checkout, decoder),
+        Wording(detail, prompt, max_tokens, beams),
+        Routing(module, small_share, budget),
+        cuts.cutting_of(segments, start, end, min_length, max_length),
+        out=out,
+        sidecar=sidecar,
+        overwrite=overwrite,
+        prefix=prefix,
+        shard=shard,
+        nproc=nproc,
+        skip_bad=skip_bad,
+    )
+    run_job(job, as_json)

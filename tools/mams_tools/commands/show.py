@@ -4,7 +4,7 @@ import contextlib
 import logging
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -12,8 +12,12 @@ from mams.inputs import file_clips
 from mams_patches.data.manifest import Clip
 from mams_patches.errors import UserError
 from mams_patches.models.options import Loading
+from mams_tools.captions import options as cuts
 from mams_tools.commands import options
 from mams_tools.output import JsonFlag, emit
+
+if TYPE_CHECKING:
+    from mams_patches.models.source import Source
 
 log = logging.getLogger(__name__)
 
@@ -62,6 +66,11 @@ def explain(
     split: options.SplitOption = "test",
     data: options.DataOption = None,
     limit: Annotated[int, typer.Option(min=1, help="How many of the split's videos to show.")] = 12,
+    segments: cuts.SegmentsOption = None,
+    start: cuts.StartOption = None,
+    end: cuts.EndOption = None,
+    min_length: cuts.MinLengthOption = None,
+    max_length: cuts.MaxLengthOption = None,
     device: options.DeviceOption = "auto",
     precision: options.PrecisionOption = "auto",
     glance: options.GlanceOption = None,
@@ -74,26 +83,42 @@ def explain(
     if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
         raise UserError(f"--out must name an .html file, not {out}")
     name, videos = options.model_and_videos(paths, model)
+    cutting = cuts.cutting_of(segments, start, end, min_length, max_length)
+    if not cutting.is_whole and (data or not videos):
+        raise UserError("--segments, --start and --end cut the videos that you name; name some, and leave out --data")
     with contextlib.redirect_stdout(sys.stderr):
-        from mams_patches.sources import RunSource, find_source
+        from mams_patches.sources import find_source
         from mams_tools.explain.page import write_page
-        from mams_tools.runs.evaluation import split_clips
+        from mams_tools.explain.timeline import write_timelines
 
         source = find_source(name, Loading(device, precision, glance, checkout))
-        given = source.readable(list(dict.fromkeys(file_clips(videos))), skip_bad)
-        is_run = isinstance(source, RunSource)
-        scored: list[Clip] = []
-        if not (is_run or given or data):
-            raise UserError("name the videos to explain, or a manifest with --data")
-        try:
-            if is_run or data:
-                scored, _ = split_clips(source, split, data, skip_bad)
-        except UserError as error:
-            if not given or data is not None:
-                raise
-            log.warning("warning: the page has no plots, because %s", error)
-        if not is_run:
-            scored = scored[:limit]  # Three captions of every clip of a split would take hours.
-        shown = given or scored[:limit]
-        write_page(source, out, shown, scored)
+        clips = list(dict.fromkeys(file_clips(videos)))
+        if cutting.is_whole:
+            shown, scored = _shown_and_scored(source, clips, split, data, limit, skip_bad)
+            write_page(source, out, shown, scored)
+        else:
+            shown, scored = write_timelines(source, out, clips, cutting, skip_bad), []
     emit({"page": str(out.resolve()), "videos": len(shown), "scored_videos": len(scored)}, f"Wrote {out}", as_json)
+
+
+def _shown_and_scored(
+    source: "Source", clips: list[Clip], split: str, data: Path | None, limit: int, skip_bad: bool
+) -> tuple[list[Clip], list[Clip]]:
+    from mams_patches.sources import RunSource
+    from mams_tools.runs.evaluation import split_clips
+
+    given = source.readable(clips, skip_bad)
+    is_run = isinstance(source, RunSource)
+    scored: list[Clip] = []
+    if not (is_run or given or data):
+        raise UserError("name the videos to explain, or a manifest with --data")
+    try:
+        if is_run or data:
+            scored, _ = split_clips(source, split, data, skip_bad)
+    except UserError as error:
+        if not given or data is not None:
+            raise
+        log.warning("warning: the page has no plots, because %s", error)
+    if not is_run:
+        scored = scored[:limit]  # Three captions of every clip of a split would take hours.
+    return given or scored[:limit], scored

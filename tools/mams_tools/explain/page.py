@@ -38,17 +38,15 @@ def write_page(source: Source, out: Path, shown: Sequence[Clip], scored: Sequenc
         overview = {"videos": count, "split": scored[0].split, "frames": frames, "tradeoff": curve, "plots": plots}
 
     cards = [_card(clips[i], source.pictures(clips[i]), routed[i], small[i], large[i]) for i in map(clips.index, shown)]
+    render(source, out, "page.html", config=config, overview=overview, cards=cards, score_name=score_name)
+
+
+def render(source: Source, out: Path, template: str, **values: Any) -> None:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("mams_tools.explain"), autoescape=True, undefined=jinja2.StrictUndefined
     )
-    page = templates.get_template("page.html").render(
-        title=Path(source.name).name,
-        description=source.describe(),
-        config=config,
-        overview=overview,
-        cards=cards,
-        score_name=score_name,
-        colours=pictures,
+    page = templates.get_template(template).render(
+        title=Path(source.name).name, description=source.describe(), colours=pictures, **values
     )
     with atomic_path(out) as partial:
         partial.write_text(page, encoding="utf-8", errors="replace")  # A file name need not be valid text.

@@ -13,12 +13,12 @@ from mams_patches.models.captioning import Prediction
 from mams_tools.explain.analysis import Tradeoff
 
 SMALL, LARGE, GREY = "#0b7a63", "#b3541e", "#6b7280"
-_THUMBNAIL = 96
+THUMBNAIL = 96
 
 
 def thumbnail(pixels: np.ndarray) -> str:
     picture, file = Image.fromarray(pixels), io.BytesIO()
-    picture.thumbnail((_THUMBNAIL, _THUMBNAIL))
+    picture.thumbnail((THUMBNAIL, THUMBNAIL))
     picture.save(file, "JPEG", quality=85, subsampling=0)
     return _data_url("image/jpeg", file)
 
