@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from mams_patches.data.manifest import read_manifest
+from mams_patches.errors import printable
 from mams_tools.bench import real_clips
 from support.commands import Page, refusal
 
@@ -21,7 +22,8 @@ def chosen(folder):
 def test_caption_prints_a_line_a_video_with_its_module_and_times(command, chosen, model, videos):
     two = model.caption(videos["two"])
     first, second = command("caption", videos["two"], videos["still"], *chosen).removesuffix("\n").split("\n")
-    assert first == f"{videos['two']}: {two.text}  [small-2 module, frames at {two.times[0]}, {two.times[1]} s]"
+    read = f"frames at {two.times[0]}, {two.times[1]} s"
+    assert first == f"{videos['two']}: {printable(two.text)}  [small-2 module, {read}]"
     assert re.search(r"\[small-1 module, frame at \d+\.0 s\]$", second)
 
 
