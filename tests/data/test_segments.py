@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mams_patches.data.manifest import read_manifest
-from mams_patches.data.segments import Cutting, open_footage, shots
+from mams_patches.data.segments import Cutting, open_reel, shots
 from mams_patches.data.video import sample_frames, write_video
 from mams_patches.errors import UserError
 from support.joining import join
@@ -36,16 +36,16 @@ def video(tmp_path_factory):
 )
 def test_segments_and_those_that_are_left_after_the_first(video, cutting, edges, monkeypatch):
     monkeypatch.setattr(shots, "_BLOCK", 25)
-    with open_footage(video) as footage:
-        spans = list(cutting.spans(footage))
+    with open_reel(video) as reel:
+        spans = list(cutting.spans(reel))
         assert spans == list(pairwise(edges))
-        assert len(spans) == 1 or list(cutting.spans(footage, reached=edges[1])) == spans[1:]
+        assert len(spans) == 1 or list(cutting.spans(reel, reached=edges[1])) == spans[1:]
 
 
 def test_an_open_video_gives_the_frames_that_a_fresh_one_does(video):
-    with open_footage(video) as footage:
+    with open_reel(video) as reel:
         for start, end in [(9, 10.2), (0, 3), (0, 0.3), (2, 10)]:
-            ours, fresh = footage.sample(8, start, end), sample_frames(video, 8, start=start, end=end)
+            ours, fresh = reel.sample(8, start, end), sample_frames(video, 8, start=start, end=end)
             assert (ours.times.tolist(), ours.segment) == (fresh.times.tolist(), fresh.segment)
             assert np.array_equal(*(each.pixels(range(len(each.times))) for each in (ours, fresh)))
 
@@ -85,7 +85,7 @@ def test_a_bad_cutting_is_named(options, message):
 def test_the_joins_of_real_clips_are_found(real_data, tmp_path):
     clips = [clip for clip in read_manifest(real_data / "msrvtt-clips" / "manifest.jsonl") if clip.split == "val"]
     joins = join([clip.video for clip in clips[:12]], tmp_path / "joined.mp4", (96, 64))
-    with open_footage(tmp_path / "joined.mp4") as footage:
-        ends = np.array([end for _, end in Cutting("scenes").spans(footage)])
+    with open_reel(tmp_path / "joined.mp4") as reel:
+        ends = np.array([end for _, end in Cutting("scenes").spans(reel)])
     assert sum(abs(ends - time).min() <= 1 for time in joins[:-1]) >= 10
     assert len(ends) < joins[-1] / 3  # Cutting every two seconds would find them too.

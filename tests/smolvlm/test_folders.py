@@ -159,8 +159,8 @@ def test_useless_captions_get_a_warning(command, chosen, videos, monkeypatch, ca
 
 
 def test_the_first_caption_comes_before_the_last_video_is_opened_and_frames_are_let_go(model, videos, monkeypatch):
-    opened, original = [], streaming.open_footage
-    monkeypatch.setattr(streaming, "open_footage", lambda path: opened.append(path) or original(path))
+    opened, original = [], streaming.open_reel
+    monkeypatch.setattr(streaming, "open_reel", lambda path: opened.append(path) or original(path))
     coming = model.stream([videos["still"]] * 20, max_tokens=1, beams=1, skip_bad=True)
     next(coming)
     assert len(opened) <= 2

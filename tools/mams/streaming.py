@@ -10,7 +10,8 @@ from pathlib import Path
 from mams.results import Caption, Made, Skipped
 from mams_patches.data.manifest import Clip
 from mams_patches.data.prefetch import prefetched
-from mams_patches.data.segments import Cutting, Decoded, Span, open_footage
+from mams_patches.data.segments import Cutting, Decoded, Span, held, open_reel
+from mams_patches.data.video import Sample
 from mams_patches.errors import UserError
 from mams_patches.models.captioner import Captioner
 from mams_patches.models.captioning import predictions
@@ -111,22 +112,23 @@ class _Reader:
                 raise UserError(f"{video.id} holds features, which have no times to cut at; give the video instead")
             yield video, _Place(None, 1)
             return
-        with open_footage(video.video) as footage:
-            first, last = cutting.extent(footage)
+        with open_reel(video.video) as reel:
+            first, last = cutting.extent(reel)
             if self._hints and last - first > _LONG:
                 self._hints = False
                 hint = "hint: %s gets one caption for %.1f minutes; --segments scenes gives one for each shot"
                 log.warning(hint, video.id, (last - first) / 60)
-            for start, end in cutting.spans(footage, self._task.reached.get(video.id)):
+            for start, end in cutting.spans(reel, self._task.reached.get(video.id)):
                 clip = video if cutting.is_whole else replace(video, start=start, end=end)
                 if self._source.reads == "video":
-                    clip = Decoded(**vars(clip), frames=self._source.decode(footage, clip, self._frames))
+                    clip = Decoded(**vars(clip), frames=self._source.decode(reel, clip, self._frames))
                 yield clip, _Place((start, end), (end - first) / (last - first))
 
 
 def _growing_groups(clips: Iterable[Clip], most: int) -> Iterator[list[Clip]]:
-    """The first are small, so that the first caption comes soon."""
+    """The first are small, so that the first caption comes soon. A `Sample` goes alone: its frames have full size."""
     coming, count = iter(clips), 0
-    while group := list(itertools.islice(coming, min(max(count, 1), most))):
-        count += len(group)
-        yield group
+    for first in coming:
+        size = 1 if held(first, Sample) else min(max(count, 1), most)
+        count += size
+        yield [first, *itertools.islice(coming, size - 1)]

@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from mams_core import MamsConfig, without_dropout
 from mams_patches.data.manifest import Clip
-from mams_patches.data.segments import Footage
+from mams_patches.data.segments import Reel
 from mams_patches.data.video import Frames, Sample
 from mams_patches.errors import UserError
 from mams_patches.models.captioner import Captioner
@@ -50,9 +50,9 @@ class Source(ABC):
     def describe(self) -> str:
         """A few words on the method and the model."""
 
-    def decode(self, footage: Footage, clip: Clip, count: int) -> Frames | Sample:
+    def decode(self, reel: Reel, clip: Clip, count: int) -> Frames | Sample:
         """The clip's frames, in the form that its captioner takes from a `Decoded` clip."""
-        return footage.sample(count, clip.start, clip.end)
+        return reel.sample(count, clip.start, clip.end)
 
     def readable(self, clips: Sequence[Clip], skip_bad: bool) -> list[Clip]:
         return without(self.unreadable(clips, skip_bad), clips)

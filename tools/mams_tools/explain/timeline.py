@@ -10,7 +10,7 @@ from mams import Caption
 from mams.results import Made
 from mams.streaming import Task, results
 from mams_patches.data.manifest import Clip
-from mams_patches.data.segments import Cutting, open_footage
+from mams_patches.data.segments import Cutting, open_reel
 from mams_patches.errors import UserError
 from mams_patches.models.source import Source
 from mams_tools.captions.destination import path_of
@@ -39,8 +39,8 @@ def write_timelines(source: Source, out: Path, clips: Sequence[Clip], cutting: C
 def _thumbnails(video: Path, segments: Sequence[Caption]) -> dict[float, str]:
     """Of the frames that were read, by their times."""
     found: dict[float, str] = {}
-    with open_footage(video) as footage:
+    with open_reel(video) as reel:
         for times in filter(None, (segment.times for segment in segments)):
-            frames = footage.frames_at(np.array(times), pictures.THUMBNAIL)
+            frames = reel.frames_at(np.array(times), pictures.THUMBNAIL)
             found.update(zip(times, map(pictures.thumbnail, frames.pixels), strict=True))
     return found

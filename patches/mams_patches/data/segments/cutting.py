@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Literal
 
-from mams_patches.data.segments.footage import Footage
+from mams_patches.data.segments.reel import Reel
 from mams_patches.data.segments.shots import changes, shot_ends
 from mams_patches.errors import UserError
 
@@ -51,19 +51,19 @@ class Cutting:
         least = self.min_length or min(LEAST, (self.max_length or MOST) / 2)
         return least, self.max_length or max(MOST, 2 * least)
 
-    def extent(self, footage: Footage) -> Span:
+    def extent(self, reel: Reel) -> Span:
         """The part that the segments cover, to the millisecond."""
-        start, end = (round(float(time), 3) for time in footage.video.segment(self.start, self.end))
+        start, end = (round(float(time), 3) for time in reel.video.segment(self.start, self.end))
         return start, max(end, round(start + 0.001, 3))
 
-    def spans(self, footage: Footage, reached: float | None = None) -> Iterator[Span]:
+    def spans(self, reel: Reel, reached: float | None = None) -> Iterator[Span]:
         """Segments without gap or overlap; with `reached`, those after the one that ends there."""
-        first, end = self.extent(footage)
+        first, end = self.extent(reel)
         start = first if reached is None else reached
         if self.segments is None:
             ends = iter([end])
         elif self.segments == "scenes":
-            ends = shot_ends(changes(footage, start, end), start, end, *self._lengths)
+            ends = shot_ends(changes(reel, start, end), start, end, *self._lengths)
         else:
             ends = (time for time in _even_ends(first, end, self.segments) if time > start)
         return itertools.pairwise(itertools.chain([start], ends))

@@ -8,7 +8,7 @@ import av
 import numpy as np
 from av.video.reformatter import Interpolation, VideoReformatter
 
-from mams_patches.data.segments.footage import Footage
+from mams_patches.data.segments.reel import Reel
 
 Change = tuple[float, float]
 """A frame's time, and how abruptly it differs from the frame before, from 0 to 100."""
@@ -18,7 +18,7 @@ _WIDTH, _HEIGHT, _FORMAT = 32, 18, "rgb24"  # so small that motion within a shot
 _BLOCK = 1024  # frames that are decoded in one go
 
 
-def changes(footage: Footage, start: float, end: float) -> Iterator[Change]:
+def changes(reel: Reel, start: float, end: float) -> Iterator[Change]:
     graph, reformatter = av.filter.Graph(), VideoReformatter()
     graph.threads = 1
     source = graph.add_buffer(width=_WIDTH, height=_HEIGHT, format=_FORMAT, time_base=Fraction(1, 1000))
@@ -28,11 +28,11 @@ def changes(footage: Footage, start: float, end: float) -> Iterator[Change]:
         small = reformatter.reformat(frame, _WIDTH, _HEIGHT, _FORMAT, interpolation=Interpolation.AREA, threads=1)
         return small.to_ndarray().copy()
 
-    times = footage.video.frame_times
+    times = reel.video.frame_times
     # A frame's score depends on the two before it.
     times = times[max(int(np.searchsorted(times, start)) - 2, 0) : np.searchsorted(times, end)]
     for first in range(0, len(times), _BLOCK):
-        for picture, time in zip(*footage.decode(times[first : first + _BLOCK], shrink), strict=True):
+        for picture, time in zip(*reel.decode(times[first : first + _BLOCK], shrink), strict=True):
             graph.vpush(av.VideoFrame.from_ndarray(picture, _FORMAT))
             yield round(float(time), 3), float(graph.vpull().metadata["lavfi.scd.score"])
 

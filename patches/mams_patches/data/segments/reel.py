@@ -10,13 +10,14 @@ import numpy as np
 
 from mams_patches.data.manifest import Clip
 from mams_patches.data.video import Frames, Sample, Video
-from mams_patches.data.video.container import open_video
-from mams_patches.data.video.reader import Keep, Opened, T
+from mams_patches.data.video.container import Opened
+from mams_patches.data.video.reader import _open
+from mams_patches.data.video.timeline import Keep, T
 
 HeldT = TypeVar("HeldT", Frames, Sample)
 
 
-class Footage:
+class Reel:
     def __init__(self, path: Path, opened: Opened | None) -> None:
         self.video, self._opened = Video(path, opened), opened
 
@@ -39,9 +40,9 @@ class Footage:
 
 
 @contextmanager
-def open_footage(path: Path) -> Iterator[Footage]:
-    with open_video(path) as opened:
-        yield Footage(path, opened)
+def open_reel(path: Path) -> Iterator[Reel]:
+    with _open(path) as opened:
+        yield Reel(path, opened)
 
 
 @dataclass(frozen=True)
