@@ -7,6 +7,7 @@ Each measurement runs in a process of its own. Its times start after one video h
 """
 
 import contextlib
+import logging
 import os
 import shutil
 import sys
@@ -33,6 +34,7 @@ def write_shots(path: Path, count: int) -> None:
 def measure(clip: Path, videos: Path, options: list[str]) -> tuple[int, float, float, float]:
     from mams_tools.cli import app
 
+    logging.disable(logging.WARNING)  # A tiny model says the same of many videos.
     with Path(os.devnull).open("w") as nowhere, contextlib.redirect_stdout(nowhere):
         app(["caption", str(clip), *options], standalone_mode=False)
         out, cpu, wall = videos.with_suffix(".jsonl"), time.process_time(), time.perf_counter()

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from PIL import Image
 
 from mams_patches.data.manifest import read_manifest
 from mams_patches.data.segments import Cutting, open_reel, shots
@@ -89,3 +90,10 @@ def test_the_joins_of_real_clips_are_found(real_data, tmp_path):
         ends = np.array([end for _, end in Cutting("scenes").spans(reel)])
     assert sum(abs(ends - time).min() <= 1 for time in joins[:-1]) >= 10
     assert len(ends) < joins[-1] / 3  # Cutting every two seconds would find them too.
+
+
+def test_a_folder_of_frames_is_cut_like_a_file(tmp_path):
+    for number in range(60):
+        Image.new("RGB", (8, 8), "red" if number < 30 else "blue").save(tmp_path / f"{number}.bmp")
+    with open_reel(tmp_path) as reel:
+        assert list(Cutting("scenes").spans(reel)) == [(0, 1.2), (1.2, 2.4)]
