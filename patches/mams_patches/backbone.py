@@ -16,7 +16,8 @@ import mams_patches
 from mams_core import MamsConfig
 from mams_patches.data.frame_cache import FrameCache, check_videos, video_of
 from mams_patches.data.manifest import Clip
-from mams_patches.data.video import Video, read_frames, write_video
+from mams_patches.data.segments import Reel, held
+from mams_patches.data.video import Frames, Sample, Video, read_frames, write_video
 from mams_patches.errors import UserError
 from mams_patches.files import cache_dir
 from mams_patches.hooks import is_installed
@@ -141,8 +142,16 @@ class Backbone(ABC, Generic[SettingsT]):
             return self.frame_cache(settings).fill(clips, workers, skip_bad)
         return check_videos(clips, workers, skip_bad)
 
+    def decode(self, settings: SettingsT, reel: Reel, clip: Clip) -> Frames | Sample:
+        """The clip's frames, in the form that the captioner takes from a `Decoded` clip."""
+        if self._reads_as_script:
+            return reel.frames_at(self._script_times(settings, clip)[1], self.frame_size(settings))
+        return reel.frames_at(reel.video.middles(settings.frames, clip.start, clip.end), self.frame_size(settings))
+
     def read(self, settings: SettingsT, clip: Clip) -> np.ndarray:
         """The clip's frames, uint8 [T, H, W, 3]."""
+        if frames := held(clip, Frames):
+            return frames.pixels
         if self._reads_as_script:
             video, times = self._script_times(settings, clip)
             return video.frames_at(times, self.frame_size(settings)).pixels
@@ -156,6 +165,8 @@ class Backbone(ABC, Generic[SettingsT]):
         """When each of those frames appears, in seconds; None where there are only features."""
         if self.reads == "features":
             return None
+        if frames := held(clip, Frames):
+            return frames.times
         if self._reads_as_script:
             return self._script_times(settings, clip)[1]
         if settings.cache_frames:

@@ -21,6 +21,8 @@ from mams_patches import ranks
 from mams_patches.backbone import Backbone, describe_backbone, load_backbone, packages_with
 from mams_patches.data.frame_cache import for_each_video
 from mams_patches.data.manifest import Clip, read_manifest
+from mams_patches.data.segments import Reel
+from mams_patches.data.video import Frames, Sample
 from mams_patches.errors import UserError
 from mams_patches.injection.saved import METHOD_FIELDS, SavedModel
 from mams_patches.models.calibration import calibrate_stopped_run
@@ -84,6 +86,7 @@ class TrainedSource(Source):
         self.name, self.backbone, self.config = name, run.backbone, run.mams
         self._backbone = backbone
         self._settings, self.reads = self._backbone.settings(run), self._backbone.reads
+        self.batch_size = self._settings.eval_batch_size
         self._checkout = checkout
         self.stays_open = self._checkout is None
         self._kept: Captioner | None = None
@@ -121,6 +124,9 @@ class TrainedSource(Source):
             self._backbone.times(self._settings, clip)
 
         return for_each_video(check, clips, self._settings.workers, skip_bad, "Checking")
+
+    def decode(self, reel: Reel, clip: Clip, count: int) -> Frames | Sample:
+        return self._backbone.decode(self._settings, reel, clip)
 
     def pictures(self, clip: Clip) -> np.ndarray | None:
         return self._backbone.pictures(self._settings, clip)

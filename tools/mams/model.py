@@ -3,7 +3,7 @@
 import logging
 import os
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import fields, replace
 from pathlib import Path
@@ -96,12 +96,16 @@ def load(
     glance: str | os.PathLike[str] | None = None,
     checkout: str | os.PathLike[str] | None = None,
     decoder: Decoder = "fast",
+    settings: Mapping[str, Any] | None = None,
 ) -> Model:
-    """A hub name, a model's folder or a run; by default SmolVLM2-256M. The rest are as in `mams caption`."""
+    """A hub name, a model's folder, a run or an upstream script's checkpoint; by default SmolVLM2-256M.
+
+    The rest are as in `mams caption`, where `settings` is `--set`.
+    """
     from mams_patches.sources import find_source  # It imports torch, which takes seconds.
 
-    folder = None if checkout is None else Path(checkout)
-    loading = Loading(str(device), precision, None if glance is None else os.fspath(glance), folder, decoder)
+    folder, look = None if checkout is None else Path(checkout), None if glance is None else os.fspath(glance)
+    loading = Loading(str(device), precision, look, folder, decoder, settings)
     with _as_user_errors():
         source = find_source(None if name is None else os.path.expanduser(name), loading)  # noqa: PTH111
         if source.stays_open:

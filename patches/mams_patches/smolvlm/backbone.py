@@ -14,7 +14,8 @@ from mams_patches import ranks
 from mams_patches.backbone import Backbone
 from mams_patches.data.frame_cache import video_of
 from mams_patches.data.manifest import Clip
-from mams_patches.data.video import Video
+from mams_patches.data.segments import Reel, held
+from mams_patches.data.video import Sample, Video
 from mams_patches.errors import UserError
 from mams_patches.models.captioner import attach_mams
 from mams_patches.models.hub import read_model_json
@@ -87,7 +88,12 @@ class SmolVlmBackbone(Backbone[SmolVlmSettings]):
         """What `cache_frames` keeps here is tokens, and only of the frames that a module asks for."""
         return super().unreadable(settings.model_copy(update={"cache_frames": False}), clips, skip_bad)
 
+    def decode(self, settings: SmolVlmSettings, reel: Reel, clip: Clip) -> Sample:
+        return reel.sample(settings.frames, clip.start, clip.end)
+
     def times(self, settings: SmolVlmSettings, clip: Clip) -> np.ndarray:
+        if sample := held(clip, Sample):
+            return sample.times
         video = Video(video_of(clip))
         return np.unique(video.shown_at(video.middles(settings.frames, clip.start, clip.end)))
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from mams_core import Batch, Glance
 from mams_patches.data.frame_cache import video_of
 from mams_patches.data.manifest import Clip
+from mams_patches.data.segments import held
 from mams_patches.data.video import Sample, sample_frames
 from mams_patches.models import glance
 
@@ -26,7 +27,8 @@ class Footage:
 
     @functools.cached_property
     def sample(self) -> Sample:
-        return sample_frames(video_of(self.clip), self.frames, start=self.clip.start, end=self.clip.end)
+        clip = self.clip
+        return held(clip, Sample) or sample_frames(video_of(clip), self.frames, start=clip.start, end=clip.end)
 
     @functools.cached_property
     def thumbnails(self) -> np.ndarray:

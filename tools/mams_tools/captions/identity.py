@@ -1,6 +1,7 @@
 """All that decides a caption's words, and so must be the same when a file of captions is continued."""
 
 import hashlib
+import json
 from dataclasses import asdict
 from pathlib import Path
 
@@ -16,18 +17,16 @@ def settings_of(source: Source, task: Task, prefix: str | None) -> Line:
     chosen = asdict(task.wording) | asdict(task.routing) | asdict(task.cutting) | {"prefix": prefix or None}
     if chosen["detail"] == "brief":
         chosen["detail"] = None
-    if isinstance(source, RunSource):
-        chosen["model"] = _fingerprint(source.checkpoint.folder)
-    else:
-        chosen["model"] = _fingerprint(source.name)
-        if (name := source.loading.glance) not in (None, glance.DINO):
-            chosen["glance"] = name if name == glance.THUMBNAIL else _fingerprint(name)
+    chosen["model"] = _fingerprint(source.checkpoint.folder if isinstance(source, RunSource) else source.name)
+    chosen["set"] = json.dumps(source.loading.settings, sort_keys=True) if source.loading.settings else None
+    if (name := source.loading.glance) not in (None, glance.DINO):
+        chosen["glance"] = name if name == glance.THUMBNAIL else _fingerprint(name)
     return {name.replace("_", "-"): value for name, value in chosen.items() if value is not None}
 
 
 def _fingerprint(model: str | Path) -> str:
-    """A folder is known by its weights, since it may be moved, or trained further. A hub name stands for itself."""
-    if not (files := sorted(Path(model).glob("*.safetensors"))):
+    """A model is known by its weights, since it may be moved, or trained further. A hub name stands for itself."""
+    if not (files := [Path(model)] if Path(model).is_file() else sorted(Path(model).glob("*.safetensors"))):
         return str(model)
     digest = hashlib.sha256()
     for path in files:

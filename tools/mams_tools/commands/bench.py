@@ -43,9 +43,7 @@ def bench(
             loading = Loading(device, precision, glance, checkout)
             source = find_source(model, loading) if model else pretrained_source(backbone, None, loading)
             if not isinstance(source, Pretrained):
-                raise UserError(
-                    f"{model} is a run or a checkpoint, and only a pretrained model has a stock form to be timed against"
-                )
+                raise UserError(f"{model} is not a pretrained model, so it has no stock form to be timed against")
             result = real_clips.run_bench(source, data, videos or 20, repeats or 1)
             lines = _real_clips_report(result)
         else:

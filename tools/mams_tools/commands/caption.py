@@ -46,6 +46,7 @@ def caption(
     decoder: options.DecoderOption = "fast",
     skip_bad: options.SkipBadFlag = False,
     checkout: options.CheckoutOption = None,
+    assignments: options.CheckpointSetOption = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Caption videos, and say which module and frames were used."""
@@ -58,7 +59,7 @@ def caption(
     job = Job(
         name,
         given,
-        Loading(device, precision, glance, checkout, decoder),
+        Loading(device, precision, glance, checkout, decoder, options.parse_assignments(assignments)),
         Wording(detail, prompt, max_tokens, beams),
         Routing(module, small_share, budget),
         cuts.cutting_of(segments, start, end, min_length, max_length),
