@@ -20,7 +20,7 @@ from mams_patches.data.manifest import read_manifest
 from mams_patches.scoring import score
 
 RESULTS = Path(__file__).parent / "results"
-FRAMES = 8
+FRAMES = 4
 # The encoder's operations on a frame of 256 pixels, as a share of those on one of 512.
 AT_256_PIXELS = 0.216
 
@@ -57,12 +57,12 @@ def gain(ours: Row, theirs: Row) -> tuple[float, float, float]:
 
 def table(rows: dict[str, Row]) -> str:
     def cells(name: str, row: Row) -> list[str]:
-        others = (rows.get(other) for other in ("untrained", "baseline", "even-4", f"{name}-random"))
+        others = (rows.get(other) for other in ("untrained", "baseline", "even-2", f"{name}-random"))
         gains = ("{:+.1f} [{:+.1f}, {:+.1f}]".format(*gain(row, o)) if o and o is not row else "" for o in others)
         seeds = ", ".join(f"{each:.1f}" for each in row.ciders.mean(1))
         return [name, f"{row.work:.2f}", f"{row.ciders.mean():.1f}", seeds, *gains]
 
-    header = ["Row", "Frames encoded", "CIDEr", "By seed", "Over untrained", "Over baseline", "Over even-4"]
+    header = ["Row", "Frames encoded", "CIDEr", "By seed", "Over untrained", "Over baseline", "Over even-2"]
     lines = [cells(name, row) for name, row in rows.items()]
     return tabulate(lines, [*header, "Over random routing"], "github", disable_numparse=True)
 

@@ -22,17 +22,19 @@ from mams_tools.runs.planning import Request
 from mams_tools.runs.training import train
 
 RESULTS = Path(__file__).parent / "results"
-ALWAYS_SMALL = {"small_frames": 4, "coverage": -2}
+# Fewer frames and captions than the defaults, so that all rows fit into a few hours.
+COMMON = {"frames": 4, "captions_per_sample": 5, "save_every": 20}
+ALWAYS_SMALL = {"small_frames": 2, "coverage": -2, "glance_selection": "even"}
 ROWS = {
-    "mams-glance": ("mams-glance", {}),
-    "even-4": ("mams-glance", ALWAYS_SMALL | {"glance_selection": "even"}),
     "baseline": ("baseline", {}),
+    "mams-glance": ("mams-glance", {"small_frames": (1, 2)}),
+    "even-2": ("mams-glance", ALWAYS_SMALL),
     "mams": ("mams", {}),
-    # Two thirds of the videos on 2 frames and the rest on 8 make half of the baseline's.
-    "mams-learned": ("mams-learned", {"small_frames": 2, "inference_share": 2 / 3}),
+    # Two thirds of the videos on 1 frame and the rest on 4 make half of the baseline's.
+    "mams-learned": ("mams-learned", {"small_frames": 1, "inference_share": 2 / 3}),
     "256-px": ("mams-glance", ALWAYS_SMALL | {"small_image_size": 256}),
 }
-ROUTED = ("mams-glance", "mams", "mams-learned")
+ROUTED = {"mams-glance": Routing(budget=2), "mams": Routing(), "mams-learned": Routing()}
 
 Captions = dict[str, list]
 """For each clip: its module, how many frames that read, and its caption."""
@@ -42,8 +44,8 @@ def clips_of(manifest: Path, split: str) -> list[Clip]:
     return [clip for clip in read_manifest(manifest) if clip.split == split]
 
 
-def captioned(source: Source, clips: list[Clip], module: str | None = None) -> Captions:
-    (rows,) = predict_clips(source, clips, [Routing(module)])
+def captioned(source: Source, clips: list[Clip], routing: Routing) -> Captions:
+    (rows,) = predict_clips(source, clips, [routing])
     return {row["id"]: [row["module"], len(row["frames"]), row["caption"]] for row in rows}
 
 
@@ -54,13 +56,14 @@ def routed_at_random(source: RunSource, clips: list[Clip], routed: Captions, see
     result = dict(routed)
     for module in sorted(set(modules)):
         moved = [clip for clip, dealt in zip(clips, modules, strict=True) if routed[clip.id][0] != dealt == module]
-        result |= captioned(source, moved, module) if moved else {}
+        result |= captioned(source, moved, Routing(module)) if moved else {}
     return result
 
 
 def run_untrained(manifest: Path, split: str) -> None:
     if not (result := RESULTS / f"{split}-untrained.json").exists():
-        write_text(result, json.dumps(captioned(find_source(None, Loading()), clips_of(manifest, split))) + "\n")
+        captions = captioned(find_source(None, Loading()), clips_of(manifest, split), Routing())
+        write_text(result, json.dumps(captions) + "\n")
 
 
 def run_row(manifest: Path, work: Path, name: str, seed: int, split: str) -> None:
@@ -68,10 +71,10 @@ def run_row(manifest: Path, work: Path, name: str, seed: int, split: str) -> Non
     if (control if name in ROUTED else own).exists():
         return
     (method, settings), out = ROWS[name], work / f"{name}-seed{seed}"
-    train(Request(out, manifest, "smolvlm", method, "tiny", seed, resume=True, settings=settings | {"save_every": 20}))
+    train(Request(out, manifest, "smolvlm", method, "tiny", seed, resume=True, settings=COMMON | settings))
     source, clips = RunSource(open_run(out)), clips_of(manifest, split)
     if not own.exists():
-        write_text(own, json.dumps(captioned(source, clips)) + "\n")
+        write_text(own, json.dumps(captioned(source, clips, ROUTED.get(name, Routing()))) + "\n")
     if name in ROUTED:
         write_text(control, json.dumps(routed_at_random(source, clips, json.loads(own.read_bytes()), seed)) + "\n")
 
@@ -82,10 +85,11 @@ if __name__ == "__main__":
     parser.add_argument("work", type=Path)
     parser.add_argument("--split", choices=["val", "test"], default="test")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
-    parser.add_argument("--rows", choices=ROWS, nargs="+", default=list(ROWS))
+    parser.add_argument("--rows", choices=["untrained", *ROWS], nargs="+", default=["untrained", *ROWS])
     given = parser.parse_args()
     configure_logging()
-    run_untrained(given.manifest, given.split)
+    if "untrained" in given.rows:
+        run_untrained(given.manifest, given.split)
     for each_seed in given.seeds:
-        for row in given.rows:
+        for row in (row for row in given.rows if row in ROWS):
             run_row(given.manifest, given.work, row, each_seed, given.split)

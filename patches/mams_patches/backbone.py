@@ -88,6 +88,10 @@ class Backbone(ABC, Generic[SettingsT]):
     def export(self, run: Run, clips: Sequence[Clip]) -> None:
         """Write the training clips into `run.work` as upstream expects them, once, before the ranks start."""
 
+    def bundle(self, settings: SettingsT, assets: Path) -> dict[str, Any]:
+        """Copy into `assets` the folders of this machine that `open` reads. Returns the settings that name them now."""
+        return {}
+
     def reference_text(self, caption: str, dataset: str) -> str:
         """A reference caption as upstream hands it to its scorer."""
         return caption

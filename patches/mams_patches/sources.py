@@ -33,7 +33,7 @@ from mams_patches.models.precision import choose_device, computing_in, run_preci
 from mams_patches.models.source import Pretrained, Source
 from mams_patches.models.weights import load_exactly
 from mams_patches.runs.checkpoints import Checkpoint, chosen_checkpoint, is_finished
-from mams_patches.runs.folder import RECORD, Run, is_run, open_run
+from mams_patches.runs.folder import EXPORTED, RECORD, Run, is_run, open_run
 from mams_patches.runs.settings import EngineSettings
 from mams_patches.series.checkouts import patched_checkout, upstream_names
 
@@ -59,6 +59,8 @@ def find_source(name: str | None, loading: Loading) -> Source:
             "for a checkpoint of an upstream script, give its file"
         )
     kind = read_model_json(model_folder(name, needed=()) / "config.json").get("model_type")
+    if kind == EXPORTED:
+        return RunSource(open_run(model_folder(name, (RECORD, "assets/*", "checkpoints/*/*"))), loading, name=name)
     if kind not in (known := packages_with("pretrained")):
         raise UserError(f"{name} is a {kind} model, and only {', '.join(known)} captions without a run of `mams train`")
     return pretrained_source(kind, name, loading)
@@ -135,16 +137,18 @@ class TrainedSource(Source):
 class RunSource(TrainedSource):
     """A checkpoint of a run, by default its chosen one."""
 
-    def __init__(self, run: Run, loading: Loading | None = None, checkpoint: Checkpoint | None = None) -> None:
+    def __init__(
+        self, run: Run, loading: Loading | None = None, checkpoint: Checkpoint | None = None, name: str | None = None
+    ) -> None:
         loading, self.checkpoint = loading or Loading(), checkpoint or chosen_checkpoint(run)
         backbone = load_backbone(run.backbone)
-        super().__init__(run, loading, str(run.folder), backbone, checkout_for(run.backbone, loading.checkout))
+        super().__init__(run, loading, name or str(run.folder), backbone, checkout_for(run.backbone, loading.checkout))
         if not is_finished(run):
             log.warning("warning: %s has not finished training; using step %d", run.folder, self.checkpoint.step)
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         """Each rank builds its own model."""
-        return RunSource, (self.run, self.loading, self.checkpoint)
+        return RunSource, (self.run, self.loading, self.checkpoint, self.name)
 
     def _load_weights(self, captioner: TrainedCaptioner) -> None:
         load_exactly(captioner.model, self.checkpoint.weights)

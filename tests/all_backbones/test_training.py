@@ -30,8 +30,9 @@ from mams_patches.sources import RunSource, checkout_for
 from mams_patches.training.run_trainer import RunTrainer
 from mams_tools.bench.meters import flop_counter
 from mams_tools.bench.session import run_bench
+from mams_tools.export.folder import export
 from support import backbones
-from support.runs import evaluate, train, weights_of
+from support.runs import evaluate, files_that_name, hidden, train, weights_of
 
 METRICS = ("bleu4", "rouge_l", "cider")
 
@@ -81,11 +82,8 @@ def test_only_training_clips_reach_the_loader_and_every_parameter_the_optimiser(
 
 def test_a_moved_run_evaluates_and_keeps_its_results(run, tmp_path):
     moved = open_run(shutil.copytree(run.folder, tmp_path / "elsewhere"))
-    hidden = run.folder.rename(run.folder.with_name("hidden"))
-    try:
+    with hidden(run.folder):
         result = evaluate(moved, "train", metrics=METRICS, tokenizer="python")
-    finally:
-        hidden.rename(run.folder)
     assert result["small_share"] == 0.5  # The thresholds were calibrated on these clips.
     assert json.loads((moved.folder / "metrics" / "train.json").read_text())["cider"] == result["cider"]
     rows = [json.loads(line) for line in (moved.folder / "predictions" / "train.jsonl").read_text().splitlines()]
@@ -97,6 +95,16 @@ def test_a_moved_run_evaluates_and_keeps_its_results(run, tmp_path):
         assert len(row["frames"]) == (valid if row["module"] == "large" else -(-valid // 2))
     assert list(run.logs.glob("events.out.tfevents.*"))
     assert not run.work.exists()
+
+
+def test_an_export_gives_the_run_s_captions_without_the_run_or_its_data(run, manifest, tmp_path):
+    files = [shutil.copy(clip.video or clip.features, tmp_path) for clip in read_manifest(manifest)[:4]]
+    expected = mams.load(run.folder).caption(files)
+    export(run, tmp_path / "exported")
+    moved = (tmp_path / "exported").rename(tmp_path / "moved")
+    with hidden(run.folder), hidden(manifest.parent):
+        assert mams.load(moved).caption(files) == expected
+    assert files_that_name(tmp_path.parent, moved) == files_that_name(Path.home(), moved) == []
 
 
 def test_three_videos_on_two_ranks_score_as_in_one_process(run):

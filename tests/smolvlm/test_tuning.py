@@ -13,18 +13,22 @@ from mams_patches import ranks
 from mams_patches.data.manifest import Clip, write_manifest
 from mams_patches.errors import UserError
 from mams_patches.hooks import Hooks
+from mams_patches.models.options import Loading
 from mams_patches.runs.checkpoints import chosen_checkpoint
 from mams_patches.smolvlm import videos as reading
 from mams_patches.smolvlm.encoder import FrameEncoder
 from mams_patches.smolvlm.packing import packed
+from mams_patches.smolvlm.tuning import attention
 from mams_patches.sources import RunSource
 from mams_patches.training.run_trainer import RunTrainer
+from mams_tools.export.folder import export
 from mams_tools.runs.launch import run_on_ranks
 from support import runs
 from support.backbones import Micro
 from support.engine_cases import run_case, run_cases
 
-MICRO = Micro("smolvlm", "videos", {"glance": "thumbnail", "encoder_precision": "fp32", "prompt": "?"}, {})
+IN_FP32 = {"precision": "fp32", "encoder_precision": "fp32"}
+MICRO = Micro("smolvlm", "videos", {"glance": "thumbnail", "prompt": "?", **IN_FP32}, {})
 CAPTIONS = {"still": "Hi. <image>", "two": "a man's T-shirt", "four": "sóng 3.5", "busy": "ok"}
 
 
@@ -110,6 +114,25 @@ def test_packed_captions_get_the_loss_that_transformers_gives_each_alone(caption
     assert ours.counts.tolist() == [sum(map(len, each)) for each in captions]
 
 
+@pytest.mark.parametrize("cached", [0, 295])
+def test_attention_in_blocks_is_torch_s(cached):
+    query, key, value = torch.randn(2, 6, 300 - cached, 8), torch.randn(2, 2, 300, 8), torch.randn(2, 2, 300, 8)
+    mask = (torch.rand(2, 1, 300, 300) > 0.5).tril() | torch.eye(300, dtype=torch.bool)
+    ours, _ = attention.in_blocks(None, query, key, value, mask[:, :, cached:], scaling=0.3)
+    attend = torch.nn.functional.scaled_dot_product_attention
+    torch.testing.assert_close(
+        ours.transpose(1, 2), attend(query, key, value, mask[:, :, cached:], scale=0.3, enable_gqa=True)
+    )
+
+
+def test_a_run_trains_and_captions_in_bf16(learnt, train, videos):
+    further = train(weights=learnt.folder, precision="bf16", steps=2, learning_rate=1e-6, lora_rank=16)
+    with RunSource(further, Loading(precision="bf16")).open() as opened:
+        assert {each.dtype for each in opened.adapter.large.parameters()} == {torch.bfloat16}
+        assert {each.dtype for each in opened.adapter.large.buffers()} == {torch.float32}
+    assert mams.load(further.folder, precision="bf16").caption(videos["busy"]).text == CAPTIONS["busy"]
+
+
 def test_a_frame_s_attention_does_not_depend_on_its_place(captioner):
     tokens, order = torch.randn(1, 8, 4, 32), torch.tensor([7, 2, 0, 5, 1, 6, 4, 3])
     straight, shuffled = (captioner.adapter.probe(Batch.of(each)).attention for each in (tokens, tokens[:, order]))
@@ -190,6 +213,15 @@ def test_a_run_names_a_base_model_that_has_changed_or_gone(train, folder, tmp_pa
     with pytest.raises(UserError, match="needs the model that was in"):
         mams.load(run.folder)
     assert chosen_checkpoint(run).weights.stat().st_size < (folder / "model.safetensors").stat().st_size / 3
+
+
+def test_an_export_carries_a_base_model_that_came_from_a_folder(learnt, folder, data, videos, train, tmp_path):
+    export(learnt, out := tmp_path / "exported")
+    assert runs.files_that_name(tmp_path.parent, out) == []
+    with runs.hidden(folder), runs.hidden(learnt.folder), runs.hidden(data.parent):
+        assert [each.text for each in mams.load(out).caption(list(videos.values()))] == list(CAPTIONS.values())
+    further = train(weights=out, steps=1, learning_rate=1e-12, lora_rank=16)
+    assert mams.load(further.folder).caption(videos["two"]).text == CAPTIONS["two"]
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """Micro runs, made in the test's own process."""
 
+from contextlib import contextmanager
+
 import torch
 
 from mams_patches.hooks import Hooks
@@ -44,3 +46,16 @@ def weights_of(run):
 def assert_same_weights(ours, expected):
     assert ours.keys() == expected.keys()
     assert [name for name in expected if not torch.equal(ours[name], expected[name])] == []
+
+
+@contextmanager
+def hidden(folder):
+    elsewhere = folder.rename(folder.with_name(f"{folder.name} hidden"))
+    try:
+        yield
+    finally:
+        elsewhere.rename(folder)
+
+
+def files_that_name(path, folder):
+    return [file for file in folder.rglob("*") if file.is_file() and bytes(path) + b"/" in file.read_bytes()]

@@ -14,6 +14,8 @@ from mams_patches.files import read_record, write_json
 
 FORMAT = 1
 RECORD = "run.json"
+EXPORTED = "mams"
+"""The `model_type` in the config.json of a run that `mams export` wrote."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,8 @@ class Run:
         return self.folder / "checkpoints"
 
     def manifest(self) -> Path:
+        if not self.manifests:
+            raise UserError(f"{self.folder} is an exported model, and has no data; give a manifest with --data")
         for place in self.manifests:
             if (found := (self.folder / place).resolve()).is_file():
                 return found

@@ -23,7 +23,7 @@ from mams_patches.models.options import Loading, changed
 from mams_patches.models.weights import read_weights
 from mams_patches.runs.folder import Run
 from mams_patches.smolvlm.prompt import Prompter
-from mams_patches.smolvlm.tuning.base_model import record_base_model
+from mams_patches.smolvlm.tuning.base_model import bundled, record_base_model
 from mams_patches.smolvlm.tuning.captioner import TunedCaptioner
 from mams_patches.smolvlm.tuning.settings import SmolVlmSettings, recipe
 from mams_patches.smolvlm.videos import Footage
@@ -82,7 +82,12 @@ class SmolVlmBackbone(Backbone[SmolVlmSettings]):
 
     @contextmanager
     def open(self, run: Run, checkout: Path | None) -> Iterator[TunedCaptioner]:
-        yield self._build(run)
+        captioner = self._build(run)
+        captioner.narrow()
+        yield captioner
+
+    def bundle(self, settings: SmolVlmSettings, assets: Path) -> dict[str, Any]:
+        return {name: bundled(getattr(settings, name), assets, name) for name in ("model", "glance")}
 
     def unreadable(self, settings: SmolVlmSettings, clips: Sequence[Clip], skip_bad: bool) -> list[Clip]:
         """What `cache_frames` keeps here is tokens, and only of the frames that a module asks for."""

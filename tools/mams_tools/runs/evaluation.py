@@ -20,7 +20,7 @@ from mams_tools.runs import data
 from mams_tools.runs.launch import check_rank_count, run_on_ranks
 
 log = logging.getLogger(__name__)
-_FORMAT = 1
+METRICS_FORMAT = 1
 _AS_TRAINED = Routing()
 _OWN_WORDS = Wording()
 
@@ -100,7 +100,8 @@ def evaluate(
     for clip in (clip for clip in clips if not clip.captions):
         raise UserError(f"{split} clip {clip.id} has no captions to be scored against; add some, or remove it")
     of_run = source if isinstance(source, RunSource) else None
-    folder = out or (of_run.run.folder if of_run else Path("runs", Path(source.name).resolve().name)).resolve()
+    own_folder = of_run.run.folder if of_run and of_run.run.manifests else None  # An export is left as it is.
+    folder = out or own_folder or Path("runs", Path(source.name).resolve().name).resolve()
     name = _result_name(source, split, manifest, clips, routing, wording, out is not None)
     predictions_file, metrics_file = folder / "predictions" / f"{name}.jsonl", folder / "metrics" / f"{name}.json"
     source.routed(routing)
@@ -116,7 +117,7 @@ def evaluate(
     for note in scores.notes:
         log.warning(note)
     result = {
-        "format": _FORMAT,
+        "format": METRICS_FORMAT,
         **{metric: scores.values.get(metric) for metric in METRICS},
         "small_share": small_share(predictions),
         "mean_frames": mean_frames(predictions),
@@ -164,7 +165,7 @@ def _holds(predictions_file: Path, captions: dict[str, str]) -> bool:
 
 def _with_earlier_metrics(result: dict[str, Any], path: Path) -> dict[str, Any]:
     """Asking again for fewer metrics of the same predictions and references must not lose the others."""
-    earlier = read_record(path, _FORMAT) if path.is_file() else {}
+    earlier = read_record(path, METRICS_FORMAT) if path.is_file() else {}
     # A file without the hash shows that the references are the same by the scores that both calls have.
     shared = [metric for metric in METRICS if None not in (earlier.get(metric), result[metric])]
     same = ["scored"] if "scored" in earlier or not shared else ["videos", *shared]

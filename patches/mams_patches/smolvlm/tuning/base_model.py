@@ -1,6 +1,7 @@
 """The published model that a run's adapters belong to. The run stores its name and a checksum, not its weights."""
 
 import hashlib
+import shutil
 from pathlib import Path
 
 from mams_patches.errors import UserError
@@ -10,6 +11,7 @@ from mams_patches.smolvlm.pretrained import MODEL_FILES
 
 _FORMAT = 1
 RECORD = "base_model.json"
+_IN_ASSETS = "assets:"
 
 
 def record_base_model(name: str, assets: Path) -> Path:
@@ -17,7 +19,7 @@ def record_base_model(name: str, assets: Path) -> Path:
     if (kind := read_model_json(model_folder(name, (), "--weights") / "config.json").get("model_type")) != "smolvlm":
         raise UserError(f"{name} is a {kind} model; the smolvlm backbone needs a SmolVLM one")
     folder = model_folder(name, MODEL_FILES, "--weights")
-    write_json(assets / RECORD, {"format": _FORMAT, "name": name, "sha256": checksum(folder)})
+    write_json(assets / RECORD, {"format": _FORMAT, "sha256": checksum(folder)})
     return folder
 
 
@@ -30,13 +32,23 @@ def find_base_model(name: str, assets: Path) -> tuple[Path, str]:
 
 
 def located(name: str, assets: Path) -> str:
-    """A model that came from a folder may have been copied into `assets`, under that folder's name."""
+    """The folder or hub name that a setting stands for."""
+    if name.startswith(_IN_ASSETS):
+        name = str(assets.resolve() / name.removeprefix(_IN_ASSETS))
+    if Path(name).is_absolute() and not Path(name).is_dir():
+        raise UserError(f"{assets.parent} needs the model that was in {name}; put that folder back")
+    return name
+
+
+def bundled(name: str, assets: Path, role: str) -> str:
+    """Copies a model that came from a folder into `assets`, and returns its name there."""
     if not Path(name).is_absolute():
         return name
-    for folder in (assets / Path(name).name, Path(name)):
-        if folder.is_dir():
-            return str(folder)
-    raise UserError(f"{assets.parent} needs the model that was in {name}; put that folder back, or into {assets}")
+    folder = Path(located(name, assets))
+    (assets / role).mkdir(exist_ok=True)
+    for path in (*folder.glob("*.json"), *folder.glob("*.safetensors")):
+        shutil.copyfile(path, assets / role / path.name)
+    return _IN_ASSETS + role
 
 
 def checksum(folder: Path) -> str:

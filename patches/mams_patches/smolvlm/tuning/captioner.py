@@ -25,6 +25,7 @@ from mams_patches.smolvlm.encoder import FrameEncoder, processor_settings
 from mams_patches.smolvlm.generator import add_adapter
 from mams_patches.smolvlm.packing import packed
 from mams_patches.smolvlm.prompt import Prompter
+from mams_patches.smolvlm.tuning.attention import attend_in_blocks
 from mams_patches.smolvlm.tuning.base_model import find_base_model, located
 from mams_patches.smolvlm.tuning.cache import CachedFootage, TokenCache
 from mams_patches.smolvlm.tuning.settings import SmolVlmSettings
@@ -60,6 +61,7 @@ class TunedCaptioner(TrainedCaptioner):
         self.processor = processor_settings(folder)
         self.published: Any = load_pretrained(SmolVLMForConditionalGeneration, folder, dtype=torch.float32)
         self.adapter = SmolVlmAdapter(self.published, Prompter(folder), settings.frames)
+        attend_in_blocks(self.adapter.large.language)
         self.model = nn.ModuleDict({"generator": self.adapter.large})
         if settings.tune_encoder:
             self.model["encoder"] = self.published.model.vision_model
@@ -104,6 +106,13 @@ class TunedCaptioner(TrainedCaptioner):
             Wording("full", self.settings.prompt, steps, self.settings.beams),
         )
 
+    def narrow(self) -> None:
+        """For captioning on a CPU: the language model takes the encoder's floats, as the published one does."""
+        if self._device.type == "cpu":
+            for generator in self.generators():
+                for weight in generator.parameters():  # The rotary frequencies are buffers, and need fp32.
+                    weight.data = weight.data.to(float_type(self._precision, self._device))
+
     @property
     def glance_width(self) -> int:
         return self._look(torch.zeros(1, SIDE, SIDE, 3, dtype=torch.uint8)).shape[-1]
@@ -132,7 +141,7 @@ class TunedCaptioner(TrainedCaptioner):
     @functools.cached_property
     def _cache(self) -> TokenCache:
         encoder = f"{self.checksum} {self._precision} {float_type(self._precision, self._device)}"
-        return TokenCache(cache_dir() / "tokens", encoder, self.settings.glance)
+        return TokenCache(cache_dir() / "tokens", encoder, located(self.settings.glance, self.assets))
 
     def _footage(self, clip: Clip) -> Footage:
         """Only a manifest's clips are cached. A video that is given by its path is captioned once."""

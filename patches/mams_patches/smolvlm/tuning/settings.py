@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
+import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator
 
 from mams_patches.data.manifest import Clip
 from mams_patches.models.glance import DINO
 from mams_patches.models.options import Precision
+from mams_patches.models.precision import native_precision
 from mams_patches.runs.settings import TrainSettings
 from mams_patches.smolvlm.adapter import BEAMS, FRAMES
 from mams_patches.smolvlm.pretrained import DINO_COVERAGE, SMALL_FRAMES, SmolVlm
@@ -63,4 +65,5 @@ _METHODS: dict[str, dict[str, Any]] = {
 
 def recipe(size: str, method: str) -> dict[str, Any]:
     common = {"eval_batch_size": 16, "workers": 0, "cache_frames": True}
-    return common | (_ON_A_CPU if size == "tiny" else _ON_A_GPU) | _METHODS.get(method, {})
+    sized = _ON_A_CPU | {"precision": native_precision(torch.device("cpu"))} if size == "tiny" else _ON_A_GPU
+    return common | sized | _METHODS.get(method, {})
