@@ -10,6 +10,7 @@ from transformers import AutoImageProcessor, AutoModel
 
 from mams_patches.data.video import Video
 from mams_patches.errors import UserError
+from mams_patches.models.hub import model_file, raise_if_refused
 from mams_patches.models.precision import choose_device
 
 _BATCH = 16
@@ -23,6 +24,8 @@ class FeatureExtractor:
     def __init__(self, model_name: str) -> None:
         self.model_name = model_name
         self._device = choose_device("auto")
+        if not Path(model_name).is_dir():
+            model_file(model_name, "config.json")  # The processor's loader would hide why the hub refuses.
         try:
             # Always PIL, so that features do not depend on whether torchvision is installed.
             self._processor = AutoImageProcessor.from_pretrained(model_name, backend="pil", trust_remote_code=False)
@@ -31,6 +34,7 @@ class FeatureExtractor:
                     model_name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
                 )
         except (OSError, ValueError, ImportError) as error:
+            raise_if_refused(error, model_name)
             cause = str(error).strip().partition("\n")[0].rstrip(".")
             raise UserError(
                 f"cannot load the image model {model_name} ({cause}). "

@@ -14,7 +14,7 @@ from mams_patches.data.frame_cache import for_each_video
 from mams_patches.data.manifest import Clip
 from mams_patches.errors import UserError
 from mams_patches.models import glance
-from mams_patches.models.hub import model_folder
+from mams_patches.models.hub import Unreachable, model_folder
 from mams_patches.models.options import Loading, Routing, Wording
 from mams_patches.models.source import Pretrained
 from mams_patches.smolvlm.adapter import FRAMES, MAX_TOKENS
@@ -43,7 +43,7 @@ class SmolVlm(Pretrained):
     def folder(self) -> Path:
         try:
             return model_folder(self.name, MODEL_FILES)
-        except UserError as error:
+        except Unreachable as error:
             if self.loading.glance is not None:
                 raise
             raise UserError(f"{error}. {glance.DINO} is needed likewise, as --glance") from error

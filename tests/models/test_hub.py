@@ -1,0 +1,85 @@
+"""What a user is told when the hub gives no model. The hub's own client runs, against a transport that answers here."""
+
+import time
+
+import huggingface_hub
+import pytest
+from huggingface_hub import constants
+from huggingface_hub.utils import _http, httpx
+from transformers import GitConfig, GitForCausalLM
+
+from mams_patches.errors import UserError
+from mams_patches.models.features import FeatureExtractor
+from mams_patches.models.hub import NotDownloaded, load_pretrained, model_file, model_folder, without_downloads
+from mams_patches.smolvlm.pretrained import SmolVlm
+from support.commands import refusal
+
+ASKERS = {
+    "folder": model_folder,
+    "file": lambda name: model_file(name, "config.json"),
+    "features": FeatureExtractor,
+    "weights": lambda name: load_pretrained(GitForCausalLM, name, config=GitConfig()),
+}
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    """`hub(status, code)` sets the answer, and gives the list of requests. Without a status, nothing connects."""
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)  # between the client's retries
+
+    def answer_with(status, code=None):
+        requests = []
+
+        def answer(request):
+            requests.append(request)
+            if status is None:
+                raise httpx.ConnectError("no route")
+            return httpx.Response(status, headers={"X-Error-Code": code} if code else {})
+
+        huggingface_hub.set_client_factory(lambda: httpx.Client(transport=httpx.MockTransport(answer)))
+        return requests
+
+    yield answer_with
+    huggingface_hub.set_client_factory(_http.default_client_factory)
+
+
+@pytest.mark.parametrize("asker", ASKERS)
+@pytest.mark.parametrize(
+    ("status", "code", "message"),
+    [
+        (401, "RepoNotFound", "shows no model of that name"),
+        (403, "GatedRepo", "is a gated model; ask for access"),
+        (403, None, "forbids the download of some/model (403)"),
+        (503, None, "the hub answered 503"),
+        (None, None, "the hub cannot be reached"),
+    ],
+)
+def test_a_refusal_is_told_apart_from_a_lack_of_network(hub, asker, status, code, message):
+    hub(status, code)
+    with pytest.raises(UserError) as caught:
+        ASKERS[asker]("some/model")
+    assert message in str(caught.value)
+    assert ("Where there is a network" in str(caught.value)) == (status is None)
+
+
+def test_a_refusal_of_the_captioner_says_nothing_of_the_glance(hub, command, manifests):
+    hub(403, "GatedRepo")
+    message = refusal(command, "caption", manifests("videos").with_name("test-20.mkv"))
+    assert message.startswith(f"{SmolVlm.default_name} is a gated model") and "--glance" not in message
+
+
+def test_a_mistyped_path_is_not_sent_to_the_hub(hub):
+    requests = hub(404)
+    with pytest.raises(UserError, match="check the path"):
+        model_folder("runs/mine/old")
+    assert requests == []
+
+
+@pytest.mark.parametrize("asker", ["folder", "file"])
+def test_without_downloads_the_hub_is_not_asked(hub, asker):
+    requests = hub(200)
+    with without_downloads(), pytest.raises(NotDownloaded, match="some/model"):
+        ASKERS[asker]("some/model")
+    assert requests == []
