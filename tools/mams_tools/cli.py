@@ -3,49 +3,42 @@
 import io
 import sys
 
-import typer
-
 from mams_patches.errors import exit_on_error
-from mams_tools.commands import (
-    bench,
-    caption,
-    convert_clip,
-    doctor,
-    patches,
-    prepare,
-    regress,
-    reproduce,
-    runs,
-    score,
-    show,
-)
+from mams_tools.commands import bench, caption, patches, show
+from mams_tools.commands.research import convert_clip, regress, reproduce
+from mams_tools.commands.training import compare, evaluate, prepare, score, settings, train
+from mams_tools.commands.upkeep import cache, doctor
+from mams_tools.invocation.program import Program
 from mams_tools.output import configure_logging
 
-app = typer.Typer(
-    help="Model-Agnostic Module Selection for video captioning.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
-app.command()(caption.caption)
-app.command()(show.demo)
-app.command()(doctor.doctor)
-app.command()(runs.train)
-app.command()(runs.evaluate)
-app.command()(show.explain)
-app.command()(reproduce.reproduce)
-app.command()(reproduce.check_baseline)
-app.command()(regress.regress)
-app.command()(bench.bench)
-app.command()(patches.fetch)
-app.command()(patches.apply_patches)
-app.command()(patches.revert_patches)
-app.command()(patches.patch_status)
-app.command()(patches.regenerate_patches)
-app.command(cls=prepare.PrepareCommand)(prepare.prepare)
-app.command()(score.score)
-app.command()(convert_clip.convert_clip)
+app = Program("Model-Agnostic Module Selection for video captioning.")
+
+app.add("Caption", caption.caption)
+app.add("Caption", show.explain)
+app.add("Caption", show.demo)
+
+app.add("Train", prepare.prepare, prepare.PrepareCommand)
+app.add("Train", settings.settings)
+app.add("Train", train.train)
+
+app.add("Measure", evaluate.evaluate)
+app.add("Measure", compare.compare)
+app.add("Measure", score.score)
+app.add("Measure", bench.bench)
+
+app.add("Reproduce the paper", reproduce.reproduce)
+app.add("Reproduce the paper", reproduce.check_baseline)
+app.add("Reproduce the paper", regress.regress)
+
+app.add("Upstream checkouts", patches.fetch)
+app.add("Upstream checkouts", patches.apply_patches)
+app.add("Upstream checkouts", patches.revert_patches)
+app.add("Upstream checkouts", patches.patch_status)
+app.add("Upstream checkouts", patches.regenerate_patches)
+app.add("Upstream checkouts", convert_clip.convert_clip)
+
+app.add("This installation", doctor.doctor)
+app.add("This installation", cache.cache)
 
 
 def main() -> None:

@@ -18,7 +18,7 @@ _METHOD_FIELDS = tuple(each.name for each in fields(MamsConfig) if each.name not
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("MAMS", "See docs/configuration.md in the mams repository.")
+    group = parser.add_argument_group("MAMS", "`mams settings BACKBONE` says what each means.")
     group.add_argument("--mams-method", choices=["baseline", *_METHODS], default="baseline")
     group.add_argument(
         "--mams-from-baseline", action="store_true", help="evaluate weights that were not trained with it"

@@ -33,8 +33,7 @@ class EngineSettings(BaseModel):
             raise UserError(first["msg"].removeprefix("Value error, "))
         name = str(first["loc"][0])
         if first["type"] == "extra_forbidden":
-            close = difflib.get_close_matches(name, [*cls.model_fields, *other_names], 1)
-            raise UserError(f"unknown setting {name!r}; " + (f"did you mean {close[0]}?" if close else _SEE_DOCS))
+            raise UserError(f"unknown setting {name!r}; {_cure(name, [*cls.model_fields, *other_names])}")
         raise UserError(f"{name}={first['input']!r} is refused: {first['msg'][0].lower()}{first['msg'][1:]}")
 
 
@@ -73,11 +72,59 @@ class TrainSettings(EngineSettings):
         return next(n for n in range(1, per_rank + 1) if per_rank % n == 0 and per_rank // n <= self.micro_batch)
 
 
-_SEE_DOCS = "docs/configuration.md lists them"
+# Each group names one thing, as other tools and our own backbones spell it. Likeness of letters would mislead here.
+_SYNONYMS = (
+    "learning_rate lr base_lr max_lr rate",
+    "batch_size bs bsz batch train_batch_size global_batch_size",
+    "micro_batch micro_batch_size per_device_train_batch_size per_gpu_train_batch_size",
+    "eval_batch_size val_batch_size batch_size_val per_device_eval_batch_size",
+    "epochs epoch num_epochs n_epochs max_epochs num_train_epochs",
+    "frames num_frames n_frames nframes max_frames max_num_frames",
+    "steps max_steps num_steps iters iterations max_iter",
+    "workers num_workers n_workers dataloader_num_workers",
+    "nproc gpus num_gpus n_gpu world_size nproc_per_node",
+    "save_every save_steps",
+    "precision dtype amp fp16 bf16 mixed_precision",
+    "weight_decay wd",
+    "beams beam_size num_beams",
+    "image_size resolution img_size img_res",
+    "lora_rank lora_r rank r",
+    "warmup warmup_ratio",
+)
+_OPTIONS = {name: name for name in ("seed", "method", "backbone", "size", "weights", "data", "out", "checkout")} | {
+    "resume": "resume",
+    "random_seed": "seed",
+    "model": "weights",
+    "pretrained": "weights",
+    "manifest": "data",
+    "output_dir": "out",
+}
+_ACCUMULATION = ("accumulation", "accum_steps", "grad_accum", "gradient_accumulation_steps")
+
+
+def _cure(unknown: str, known: Sequence[str]) -> str:
+    name = unknown.lower()
+    if name in _OPTIONS and name not in known:
+        return f"`mams train` takes that as the option --{_OPTIONS[name]}"
+    if name in _ACCUMULATION:
+        return "gradients are accumulated over as many of micro_batch as make up batch_size, so set those"
+    if same := [each for group in map(str.split, _SYNONYMS) if name in group for each in group if each in known]:
+        return f"it is called {same[0]} here"
+    close = "".join(f"did you mean {each}? " for each in difflib.get_close_matches(name, known, 1, cutoff=0.75))
+    return f"{close}`mams settings BACKBONE` lists them"
+
+
+def format_value(value: Any) -> str:
+    """A setting as `--set` takes it."""
+    if isinstance(value, list | tuple):
+        return ",".join(map(format_value, value)) if len(value) > 1 else json.dumps(value)
+    if isinstance(value, str):
+        return value if parse_value(value.strip()) == value else json.dumps(value, ensure_ascii=False)
+    return "none" if value is None else str(value).lower()
 
 
 def parse_value(text: str) -> Any:
-    """A setting as typed: a number, true, false, none, a list such as 4,8, or else text."""
+    """A setting as typed: a number, true, false, none, a list such as 4,8, or else text, which may be in quotes."""
     words = {"true": True, "false": False, "none": None, "null": None}
     if text.lower() in words:
         return words[text.lower()]
@@ -87,7 +134,7 @@ def parse_value(text: str) -> Any:
         except ValueError:
             continue
     try:
-        listed = json.loads(text if text.startswith("[") else f"[{text}]")
+        listed = json.loads(text if text.startswith(("[", '"')) else f"[{text}]")
     except ValueError:
         return text
     return listed if text else text

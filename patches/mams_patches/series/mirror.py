@@ -11,7 +11,7 @@ from pathlib import Path
 
 from mams_patches.errors import UserError
 from mams_patches.files import cache_dir
-from mams_patches.series.locking import working_in
+from mams_patches.series.locking import hold_cache, working_in
 from mams_patches.series.patchfile import render
 from mams_patches.series.patching import apply_series, patch_status
 from mams_patches.series.record import RECORD
@@ -41,6 +41,7 @@ def patched_copy(found: Survey) -> Path:
     # The original's path counts because the links lead there.
     identity = ascii((str(found.checkout), [render(patch) for patch in found.series.values()], items))
     copy = _store() / f"{found.upstream.folder}-{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
+    hold_cache()
     with working_in(_store(), create=True):
         if not _is_intact(copy, found, items):
             log.info("Patching a copy of %s in %s", found.checkout, copy)

@@ -9,6 +9,7 @@ import torch
 from mams_patches.files import atomic_path, cache_dir
 from mams_patches.injection.stand_ins.downloads import bert_file, bert_weights
 from mams_patches.models.weights import read_weights
+from mams_patches.series.locking import hold_cache
 
 
 def bert_folder(name: str, modules: Path, *, with_weights: bool) -> str:
@@ -21,6 +22,7 @@ def bert_folder(name: str, modules: Path, *, with_weights: bool) -> str:
         files["pytorch_model.bin"] = bert_weights(source)
     identity = [(str(file.resolve()), file.stat().st_mtime_ns) for file in files.values()]
     folder = cache_dir() / "univl-bert" / hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
+    hold_cache()
     for target, file in files.items():
         if not (folder / target).is_file():
             with atomic_path(folder / target) as partial:

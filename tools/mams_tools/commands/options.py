@@ -37,15 +37,37 @@ MaxTokensOption = Annotated[int | None, typer.Option(min=1, help="Default: 48; 2
 BeamsOption = Annotated[int | None, typer.Option(min=1, help="Default: 3; 1 with --detail full; or the run's.")]
 
 SkipBadFlag = Annotated[bool, typer.Option("--skip-bad", help="Leave out and count unreadable videos.")]
-SetOption = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any configuration field.")]
+SetOption = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="See `mams settings`.")]
 CheckpointSetOption = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="What an upstream checkpoint does not record.")
 ]
 SplitOption = Annotated[Literal["train", "val", "test"], typer.Option()]
 DataOption = Annotated[Path | None, typer.Option(help="A manifest, if not the one that the run trained on.")]
+MethodOption = Annotated[
+    str | None, typer.Option(help="baseline, mams (default), mams-adaptive, mams-learned or mams-glance.")
+]
+SizeOption = Annotated[Literal["tiny", "paper"] | None, typer.Option(help="Default: tiny without a GPU.")]
+MetricsOption = Annotated[str, typer.Option(help="Separated by commas.")]
+TokenizerOption = Annotated[
+    Literal["ptb", "python", "none", "characters"], typer.Option(help="Applied before scoring.")
+]
+RanksOption = Annotated[int, typer.Option(min=1, help="Ranks to share the videos between.")]
+
+_LIST_SUFFIXES = (".jsonl", ".json", ".csv", ".tsv")
 
 
 def model_and_videos(paths: Sequence[Path] | None, model: str | None) -> tuple[str | None, list[Path]]:
+    model, videos = model_and_rest(paths, model)
+    # Among videos, as a shell's * gives them, such a file is only one more that cannot be read.
+    if videos and all(path.suffix.lower() in _LIST_SUFFIXES and path.is_file() for path in videos):
+        raise UserError(
+            f"{videos[0]} is a manifest or a table, not a video. Name videos or their folder; "
+            "`mams evaluate` and `mams explain` take a manifest as --data, and `mams prepare` makes one from a table"
+        )
+    return model, videos
+
+
+def model_and_rest(paths: Sequence[Path] | None, model: str | None) -> tuple[str | None, list[Path]]:
     """The first path is the model when it is a run."""
     if not paths or not (paths[0] / "run.json").is_file():
         return model, list(paths or ())

@@ -1,6 +1,5 @@
 """One run to train, with the captions and times that the tables need from it."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -10,7 +9,7 @@ from mams_core import MamsConfig
 from mams_patches.models.options import Routing
 from mams_patches.runs.checkpoints import is_finished
 from mams_patches.runs.folder import is_run, open_run
-from mams_patches.runs.settings import TrainSettings
+from mams_patches.runs.settings import TrainSettings, format_value
 from mams_patches.series.checkouts import upstream
 from mams_tools.reproduce.fingerprints import fingerprint
 from mams_tools.reproduce.inputs import Source, Weights
@@ -68,7 +67,7 @@ class Job:
         for name in ("backbone", "method", "size", "seed", "data", "weights", "checkout", "out"):
             words += [] if (value := getattr(request, name)) is None else [f"--{name}", str(value)]
         for key, value in self.settings.items():
-            words += ["--set", f"{key}={value if isinstance(value, str) else json.dumps(value, separators=(',', ':'))}"]
+            words += ["--set", f"{key}={format_value(value)}"]
         return words
 
     def is_trained(self) -> bool:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -14,6 +14,7 @@ from mams_patches.files import read_record, write_json, write_json_lines
 from mams_patches.models.captioning import Prediction, predict
 from mams_patches.models.options import Routing, Wording, changed
 from mams_patches.models.source import Pretrained, Source
+from mams_patches.runs.folder import Run
 from mams_patches.scoring import METRICS, score
 from mams_patches.sources import RunSource
 from mams_tools.runs import data
@@ -126,11 +127,21 @@ def evaluate(
         "skipped": skipped,
         "step": of_run and of_run.checkpoint.step,
         "tokenizer": scores.tokenizer,
-        "scored": hashlib.sha256(json.dumps([captions, references], sort_keys=True).encode()).hexdigest()[:12],
+        "scored": scored_digest(captions, references),
         "notes": list(scores.notes),
     }
     write_json(metrics_file, _with_earlier_metrics(result, metrics_file))
     return result | {"predictions": str(predictions_file)}
+
+
+def scored_digest(captions: Mapping[str, str], references: Mapping[str, Sequence[str]]) -> str:
+    return hashlib.sha256(json.dumps([captions, references], sort_keys=True).encode()).hexdigest()[:12]
+
+
+def data_name(run: Run | None, split: str, manifest: Path | None, clips: Sequence[Clip]) -> str:
+    """The name of a run's results on these clips, under its default options."""
+    own_manifests = {(run.folder / place).resolve() for place in run.manifests} if run else set()
+    return split if manifest is None or manifest.resolve() in own_manifests else f"{split}-{data.digest(clips)[:8]}"
 
 
 def _result_name(
@@ -144,8 +155,7 @@ def _result_name(
 ) -> str:
     """Other data or other options get files of their own, so that they cannot replace a run's own result."""
     run = source.run if isinstance(source, RunSource) else None
-    own_manifests = {(run.folder / place).resolve() for place in run.manifests} if run else set()
-    parts = [split] if manifest is None or manifest.resolve() in own_manifests else [split, data.digest(clips)[:8]]
+    parts = [data_name(run, split, manifest, clips)]
     parts += [f"{key.replace('small_', 'inference_')}={value}" for key, value in changed(routing).items()]
     others = changed(wording) | {key: getattr(source.loading, key) for key in ("precision", "glance")}
     if source.loading.settings:

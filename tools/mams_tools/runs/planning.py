@@ -34,6 +34,8 @@ class Request:
     checkout: Path | None = None
     resume: bool = False
     settings: Mapping[str, Any] = field(default_factory=dict)
+    advises: bool = field(default=False, compare=False)
+    """Whether to say what a toy model cannot do. The demo and `mams reproduce` train theirs on purpose."""
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,8 @@ def make_plan(request: Request) -> Plan:
     elif of_method:
         raise UserError(f"{next(iter(of_method))} is a setting of MAMS, and does nothing under --method baseline")
     backbone.check(settings, config)
+    if request.advises and size == "tiny" and settings.from_scratch and request.weights is None:
+        log.info("a tiny model trained from scratch cannot describe everyday video; --backbone smolvlm can")
     return Plan(name, method, size, request.seed or 0, settings, config, parent)
 
 

@@ -40,9 +40,8 @@ def train(request: Request) -> dict[str, Any]:
         check_engine(settings)
         checkout = checkout_for(run.backbone, request.checkout)
         manifest = request.data or run.manifest()
-        train_clips, val_clips = _clips(run.backbone, settings, manifest)
-        if data.digest([*train_clips, *val_clips]) != run.data_digest:
-            raise UserError(f"{manifest} no longer gives the clips that {run.folder} began on; restore it to resume")
+        train_clips, val_clips = usable_clips(run.backbone, settings, manifest)
+        require_same_clips(run, manifest, [*train_clips, *val_clips])
     else:
         require_unused(request.out)
         if request.data is None:
@@ -51,7 +50,7 @@ def train(request: Request) -> dict[str, Any]:
         load_backbone(plan.backbone)
         check_engine(plan.settings)
         checkout = checkout_for(plan.backbone, request.checkout)
-        train_clips, val_clips = _clips(plan.backbone, plan.settings, request.data)
+        train_clips, val_clips = usable_clips(plan.backbone, plan.settings, request.data)
         run = create_run(request, plan, train_clips, data.digest([*train_clips, *val_clips]))
     with run.locked():
         try:
@@ -65,7 +64,7 @@ def train(request: Request) -> dict[str, Any]:
     return _summary(run)
 
 
-def _clips(name: str, settings: TrainSettings, manifest: Path) -> tuple[list[Clip], list[Clip]]:
+def usable_clips(name: str, settings: TrainSettings, manifest: Path) -> tuple[list[Clip], list[Clip]]:
     """The clips to train on, and those that choose the checkpoint. Training never reads the test split."""
     check_rank_count(settings.nproc)
     backbone, clips = load_backbone(name), read_manifest(manifest)
@@ -77,6 +76,11 @@ def _clips(name: str, settings: TrainSettings, manifest: Path) -> tuple[list[Cli
     train_clips, val_clips = (without(backbone.unreadable(settings, each, settings.skip_bad), each) for each in splits)
     updates_per_epoch(settings, train_clips)
     return train_clips, val_clips
+
+
+def require_same_clips(run: Run, manifest: Path, clips: Sequence[Clip]) -> None:
+    if data.digest(clips) != run.data_digest:
+        raise UserError(f"{manifest} no longer gives the clips that {run.folder} began on; restore it to resume")
 
 
 def _train_locked(run: Run, train_clips: Sequence[Clip], val_clips: Sequence[Clip], checkout: Path | None) -> None:

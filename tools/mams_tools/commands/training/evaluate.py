@@ -1,9 +1,9 @@
-"""`mams train` and `mams evaluate`."""
+"""`mams evaluate`."""
 
 import contextlib
 import sys
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
@@ -13,47 +13,13 @@ from mams_tools.commands import options
 from mams_tools.output import JsonFlag, emit
 
 
-def train(
-    out: Annotated[Path, typer.Option(help="The run folder to make.")],
-    data: Annotated[Path | None, typer.Option(help="The manifest.")] = None,
-    backbone: Annotated[str | None, typer.Option(help="git (default), smolvlm, swinbert, univl or mplug2.")] = None,
-    method: Annotated[
-        str | None, typer.Option(help="baseline, mams (default), mams-adaptive, mams-learned or mams-glance.")
-    ] = None,
-    size: Annotated[Literal["tiny", "paper"] | None, typer.Option(help="Default: tiny without a GPU.")] = None,
-    weights: Annotated[str | None, typer.Option(help="Pretrained weights, or a run, to start from.")] = None,
-    steps: Annotated[int | None, typer.Option(help="Train for this many updates, not the recipe's epochs.")] = None,
-    seed: Annotated[int | None, typer.Option(min=0, max=2**31 - 1, help="Default: 0.")] = None,
-    nproc: Annotated[int | None, typer.Option(help="Ranks; one for each GPU.")] = None,
-    engine: Annotated[Literal["torch", "deepspeed", "fairscale", "apex"] | None, typer.Option()] = None,
-    resume: Annotated[bool, typer.Option("--resume", help="Go on with the run in --out, if there is one.")] = False,
-    skip_bad: options.SkipBadFlag = False,
-    checkout: options.CheckoutOption = None,
-    assignments: options.SetOption = None,
-    as_json: JsonFlag = False,
-) -> None:
-    """Train a captioner, with or without MAMS."""
-    given = {"steps": steps, "nproc": nproc, "engine": engine, "skip_bad": skip_bad or None}
-    settings = options.parse_assignments(assignments) | {
-        key: value for key, value in given.items() if value is not None
-    }
-    with contextlib.redirect_stdout(sys.stderr):
-        from mams_tools.runs import training
-        from mams_tools.runs.planning import Request
-
-        result = training.train(Request(out, data, backbone, method, size, seed, weights, checkout, resume, settings))
-    emit(result, f"Trained {result['steps']} steps. Checkpoint: {result['checkpoint']}", as_json)
-
-
 def evaluate(
     run: Annotated[Path | None, typer.Argument(metavar="[RUN]", help="A folder made by `mams train`.")] = None,
     model: options.ModelOption = None,
     split: options.SplitOption = "test",
     data: options.DataOption = None,
-    metrics: Annotated[str, typer.Option(help="Separated by commas.")] = "bleu4,meteor,rouge_l,cider",
-    tokenizer: Annotated[
-        Literal["ptb", "python", "none", "characters"], typer.Option(help="Applied before scoring.")
-    ] = "ptb",
+    metrics: options.MetricsOption = "bleu4,meteor,rouge_l,cider",
+    tokenizer: options.TokenizerOption = "ptb",
     out: Annotated[Path | None, typer.Option(help="Where results go. Default: the run, or runs/MODEL.")] = None,
     detail: options.DetailOption = None,
     prompt: options.PromptOption = None,
@@ -62,7 +28,7 @@ def evaluate(
     budget: options.BudgetOption = None,
     module: options.ModuleOption = None,
     small_share: options.ShareOption = None,
-    nproc: Annotated[int, typer.Option(min=1, help="Ranks to share the videos between.")] = 1,
+    nproc: options.RanksOption = 1,
     device: options.DeviceOption = "auto",
     precision: options.PrecisionOption = "auto",
     glance: options.GlanceOption = None,
@@ -75,7 +41,7 @@ def evaluate(
     """Caption and score a split, with a run, an upstream checkpoint or a pretrained model."""
     settings = options.parse_assignments(assignments)
     names = [name.strip() for name in metrics.split(",")]
-    name, others = options.model_and_videos([run] if run else [], model)
+    name, others = options.model_and_rest([run] if run else [], model)
     if others:
         raise UserError(f"{run} is not a run: it has no run.json. Give a model as --model, and a manifest as --data")
     with contextlib.redirect_stdout(sys.stderr):

@@ -19,7 +19,7 @@ def regress(
     backbone: Annotated[str, typer.Option(metavar="NAME", help="Any that `mams train` trains.")],
     weights: Annotated[str | None, typer.Option(help="As for `mams train`. Default: seeded random ones.")] = None,
     data: Annotated[Path | None, typer.Option(help="A manifest. Default: a few generated clips.")] = None,
-    size: Annotated[Literal["tiny", "paper"] | None, typer.Option(help="Default: tiny without a GPU.")] = None,
+    size: options.SizeOption = None,
     engine: Annotated[Literal["torch", "deepspeed", "fairscale", "apex"] | None, typer.Option()] = None,
     checkout: options.CheckoutOption = None,
     assignments: options.SetOption = None,

@@ -13,7 +13,7 @@ from mams_tools.output import JsonFlag, emit
 
 log = logging.getLogger(__name__)
 
-_TITLES = {"bleu4": "BLEU-4", "meteor": "METEOR", "rouge_l": "ROUGE-L", "cider": "CIDEr"}
+TITLES = {"bleu4": "BLEU-4", "meteor": "METEOR", "rouge_l": "ROUGE-L", "cider": "CIDEr"}
 
 
 def score(
@@ -21,7 +21,7 @@ def score(
         Path, typer.Argument(metavar="PREDICTIONS", help="Ids or videos with captions: JSON, JSON Lines or CSV.")
     ],
     references: Annotated[Path, typer.Option(metavar="MANIFEST", help="A manifest, or a COCO caption file.")],
-    metrics: Annotated[str, typer.Option(metavar="NAMES", help="Separated by commas.")] = ",".join(_TITLES),
+    metrics: Annotated[str, typer.Option(metavar="NAMES", help="Separated by commas.")] = ",".join(TITLES),
     split: Annotated[
         str | None, typer.Option(metavar="NAME", help="train, val or test. Default: the one the predictions cover.")
     ] = None,
@@ -40,7 +40,7 @@ def score(
     from mams_patches.data.predictions import Predictions, choose_split, read_predictions, read_references
     from mams_patches.scoring.corpus import check_ids
 
-    names = _metric_names(metrics)
+    names = metric_names(metrics)
     known = read_references(references)
     ours = read_predictions(predictions, known)
     split, clips = choose_split(known, ours.captions, split)
@@ -55,7 +55,7 @@ def score(
     rows: list[list[Any]]
     if against is None:
         scores = scoring.score(ours.captions, captions, names, tokenizer)
-        header, rows = ["", "score"], [[_TITLES[name], scores.values[name]] for name in names]
+        header, rows = ["", "score"], [[TITLES[name], scores.values[name]] for name in names]
     else:
         theirs = read_predictions(against, known)
         check_ids(theirs.captions, captions, str(against), scope)
@@ -65,7 +65,7 @@ def score(
         header, rows = ["", "these", "other", "diff", "95% interval"], []
         for name, found in differences.items():
             change = [found.value, f"[{found.low:+.2f}, {found.high:+.2f}]"] if found else [None, ""]
-            rows.append([_TITLES[name], scores.values[name], other.values[name], *change])
+            rows.append([TITLES[name], scores.values[name], other.values[name], *change])
     lines = [tabulate(rows, header, "plain", floatfmt=("", ".2f", ".2f", "+.2f"), missingval="-")]
     for note in scores.notes:
         log.warning(note)
@@ -76,10 +76,10 @@ def score(
     emit(summary(scores, ours) | conditions | comparison, "\n".join(lines), as_json)
 
 
-def _metric_names(text: str) -> list[str]:
+def metric_names(text: str) -> list[str]:
     """`BLEU-4, CIDEr` as printed means the same as `bleu4,cider`."""
-    by_title = {title.lower(): name for name, title in _TITLES.items()}
+    by_title = {title.lower(): name for name, title in TITLES.items()}
     names = [by_title.get(word, word) for word in text.lower().replace(",", " ").split()]
     if not names:
-        raise UserError(f"--metrics is empty. Choose among {', '.join(_TITLES)}.")
+        raise UserError(f"--metrics is empty. Choose among {', '.join(TITLES)}.")
     return list(dict.fromkeys(names))

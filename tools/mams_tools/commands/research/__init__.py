@@ -1,0 +1,1 @@
+"""The commands for work on the paper and its backbones."""

@@ -1,0 +1,1 @@
+"""The commands that lead from a data set to a run and its scores."""

@@ -1,0 +1,1 @@
+"""What every command shares: its place in `--help`, `--quiet` and `--config`."""
