@@ -91,7 +91,7 @@ def test_each_module_generates_as_a_plain_git_on_its_frames(inputs, options):
 def test_the_probe_is_the_first_layers_attention_from_the_start_token(inputs):
     model = git.attach(tiny_git(), ALL_LARGE)
     expected = tiny_git()(**inputs, output_attentions=True).attentions[0].mean(1)[:, FRAMES * 5, : FRAMES * 5]
-    probe = model.mams.adapter.probe(git.api._encode(model, inputs["pixel_values"]))
+    probe = model.mams.adapter.probe(model.read_videos(inputs))
     torch.testing.assert_close(probe.attention.flatten(1), expected, atol=1e-5, rtol=1e-4)
 
 
@@ -149,3 +149,32 @@ def test_mistakes_are_named(inputs, tmp_path):
         model.generate(inputs["pixel_values"][:, :2])
     with pytest.raises(UserError, match="use attach"):
         git.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        lambda inputs: {"position_ids": torch.arange(3, 8)[None]},
+        lambda inputs: {"input_ids": None, "inputs_embeds": torch.linspace(-1, 1, 480).view(6, 5, 16).sin()},
+        lambda inputs: {"shift_labels": inputs["labels"].flip(0)},
+        lambda inputs: {"num_items_in_batch": 100},
+    ],
+)
+def test_keyword_arguments_change_the_loss_as_in_a_plain_git(inputs, more):
+    original, model = tiny_git(), git.attach(tiny_git(), ALL_LARGE)
+    expected = original(**inputs | more(inputs)).loss
+    assert not torch.isclose(expected, original(**inputs).loss)
+    torch.testing.assert_close(model(**inputs | more(inputs)).loss, expected)
+
+
+def test_other_arguments_are_used_or_named(inputs):
+    original, model = tiny_git(), git.attach(tiny_git(), ALL_LARGE)
+    whole = model(**inputs)
+    by_place = (inputs["input_ids"], inputs["attention_mask"], None, inputs["pixel_values"], None, inputs["labels"])
+    loss, logits = model(*by_place, return_dict=False, logits_to_keep=2)
+    assert torch.equal(loss, whole.loss) and torch.equal(logits, whole.logits[:, -2:])
+    larger = inputs | {"pixel_values": torch.randn(6, FRAMES, 3, 12, 12), "interpolate_pos_encoding": True}
+    expected = original(**larger | {"labels": None}).logits[:, -5:]
+    torch.testing.assert_close(model(**larger).logits, expected, atol=1e-4, rtol=1e-4)
+    with pytest.warns(UserWarning, match="ignores output_attentions"):
+        model(**inputs, output_attentions=True)

@@ -1,5 +1,6 @@
 """GIT's generator, its text decoder, for MAMS. A slot is one frame's patches and class token."""
 
+import copy
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -24,20 +25,24 @@ class Generator(nn.Module):
         self.output: Any = model.output
 
 
-def read_video(model: Any, pixels: Tensor, **extras: Tensor) -> Batch | Glance:
+def read_video(model: Any, pixels: Tensor, interpolate: bool = False, /, **extras: Tensor) -> Batch | Glance:
     """What MAMS takes of `pixels` [B, T, 3, H, W]: every frame encoded, or under `mams-glance` their thumbnails."""
     if (mams := mams_of(model)) is None or not mams.config.glances:
-        return encode_video(model, pixels, **extras)
+        return encode_video(model, pixels, None, interpolate, **extras)
 
     def encode(rows: Tensor, slots: Tensor) -> Batch:
-        return encode_video(model, pixels[rows[:, None], slots], slots, **{k: v[rows] for k, v in extras.items()})
+        of_rows = {name: value[rows] for name, value in extras.items()}
+        return encode_video(model, pixels[rows[:, None], slots], slots, interpolate, **of_rows)
 
     return Glance(thumbnail(pixels), pixels.new_ones(pixels.shape[:2], dtype=torch.bool), encode)
 
 
-def encode_video(model: Any, pixels: Tensor, slots: Tensor | None = None, **extras: Tensor) -> Batch:
+def encode_video(
+    model: Any, pixels: Tensor, slots: Tensor | None = None, interpolate: bool = False, /, **extras: Tensor
+) -> Batch:
     """All frames go through the image encoder at once. A frame keeps the time embedding of its slot [B, T']."""
-    frames = model.git.image_encoder(pixels.flatten(0, 1)).last_hidden_state.unflatten(0, pixels.shape[:2])
+    encoded = model.git.image_encoder(pixels.flatten(0, 1), interpolate_pos_encoding=interpolate)
+    frames = encoded.last_hidden_state.unflatten(0, pixels.shape[:2])
     times = torch.cat(list(model.git.img_temporal_embedding))[slice(pixels.shape[1]) if slots is None else slots]
     return Batch.of(model.git.visual_projection(frames + times), **extras)
 
@@ -51,7 +56,12 @@ class GitAdapter(Adapter):
         self.width = model.config.hidden_size
 
     def copy_generator(self, layers: int | None) -> Generator:
-        small = copy_with_ties(self.large, self.model)
+        if hasattr(self.model, "peft_config"):  # The copy is then an adapter on the same frozen weights.
+            small = copy.deepcopy(
+                self.large, {id(each): each for each in self.large.parameters() if not each.requires_grad}
+            )
+        else:
+            small = copy_with_ties(self.large, self.model)
         if layers is not None:
             del small.encoder.layer[layers:]
         return small
@@ -66,8 +76,9 @@ class GitAdapter(Adapter):
 
     def loss(self, generator: nn.Module, batch: Batch) -> CaptionLoss:
         assert isinstance(generator, Generator)
-        video, ids = batch.tokens.flatten(1, 2), batch.extras["input_ids"]
-        states = torch.cat([video, generator.embeddings(ids)], dim=1)
+        video = batch.tokens.flatten(1, 2)
+        text = {name: batch.extras.get(name) for name in ("input_ids", "position_ids", "inputs_embeds")}
+        states = torch.cat([video, generator.embeddings(**text)], dim=1)
         # Everything sees the whole video, and a word sees the words up to itself.
         places = torch.arange(states.shape[1], device=states.device)
         visible = (places < video.shape[1]) | (places <= places[:, None])
@@ -75,8 +86,10 @@ class GitAdapter(Adapter):
         mask = torch.where(visible & present[:, None, None], 0.0, torch.finfo(states.dtype).min).to(states.dtype)
         states = generator.encoder(states, attention_mask=mask).last_hidden_state
 
-        logits, labels = generator.output(states[:, video.shape[1] :]), batch.extras["labels"][:, 1:]
-        losses = nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1).float(), labels.flatten(), reduction="none")
+        logits = generator.output(states[:, video.shape[1] :])
+        labels = batch.extras.get("shift_labels", batch.extras["labels"][:, 1:])
+        predicted = logits[:, : labels.shape[1]].flatten(0, 1).float()
+        losses = nn.functional.cross_entropy(predicted, labels.flatten(), reduction="none")
         last = states[:, : video.shape[1]].unflatten(1, batch.tokens.shape[1:3])
         return CaptionLoss(
             losses.view_as(labels).sum(1), (labels != IGNORED).sum(1), batch.tokens, last, logits.unbind()

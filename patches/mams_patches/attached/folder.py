@@ -1,0 +1,86 @@
+"""MAMS's files, which lie beside those of an ordinary transformers or PEFT folder."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from mams_core import MamsConfig
+from mams_patches.attached.parts import require_mams, shared_names, stop_sharing, unwrapped
+from mams_patches.errors import UserError
+from mams_patches.files import read_record, write_json
+from mams_patches.hooks import Hooks
+from mams_patches.models.hub import read_model_json
+from mams_patches.models.weights import account_for, read_weights, save_weights
+
+FORMAT = 1
+CONFIG_FILE, WEIGHTS_FILE = "mams_config.json", "mams.safetensors"
+_ADAPTER_FILE = "adapter_config.json"
+
+
+@contextmanager
+def hiding_mams(model: Any) -> Iterator[None]:
+    """transformers and PEFT then save and load the large model alone."""
+    with Hooks() as hooks:
+        hooks.replace(unwrapped(model), "mams", nn.Module())
+        yield
+
+
+def save_with_mams(model: Any, save_large: Any, folder: Path, *args: Any, **options: Any) -> None:
+    """`save_large` is the `save_pretrained` that `model` had without MAMS."""
+    mams, inner = require_mams(model), unwrapped(model)
+    if options.get("push_to_hub"):
+        raise UserError("push_to_hub=True would leave MAMS's files behind; use model.push_to_hub, or upload the folder")
+    if (state := options.get("state_dict")) is not None:
+        options["state_dict"] = {name: each for name, each in state.items() if "mams" not in name.split(".")}
+    with hiding_mams(model):
+        save_large(folder, *args, **options)
+    if options.get("is_main_process", True):
+        shared = shared_names(mams)
+        own = {name: each for name, each in mams.state_dict().items() if name not in shared}
+        save_weights(own, folder / WEIGHTS_FILE)
+        record = {"config": asdict(mams.config), "settings": inner.save_mams_settings(folder), "shared": shared}
+        write_json(folder / CONFIG_FILE, {"format": FORMAT, **record})
+
+
+def read_config(folder: Path) -> tuple[MamsConfig, dict[str, Any]]:
+    """The method's settings, and the backbone's."""
+    if not (folder / CONFIG_FILE).is_file():
+        raise UserError(f"{folder} has no {CONFIG_FILE}; to add MAMS to a plain model, use attach")
+    record = read_record(folder / CONFIG_FILE, FORMAT)
+    return MamsConfig().updated(**record["config"]), record.get("settings", {})
+
+
+def load_large(kind: Any, folder: Path, base: Any, **options: Any) -> Any:
+    """The model in `folder` without MAMS. An adapter goes onto `base`, or onto the model that it was trained on."""
+    is_adapter = (folder / _ADAPTER_FILE).is_file()
+    if base is not None and not is_adapter:
+        raise UserError(f"{folder} holds a whole model, not a PEFT adapter; leave out base")
+    source = base or read_model_json(folder / _ADAPTER_FILE).get("base_model_name_or_path") if is_adapter else folder
+    if not source:
+        raise UserError(f"{folder} holds an adapter and does not name its model; give that model's folder as base")
+    if (found := kind.config_class.get_config_dict(source)[0].get("model_type")) != kind.config_class.model_type:
+        raise UserError(f"{source} holds a {found} model, not a {kind.config_class.model_type} one")
+    model = kind.from_pretrained(source, **options)
+    if not is_adapter:
+        return model
+    import peft
+
+    return peft.PeftModel.from_pretrained(model, folder, is_trainable=True).eval()
+
+
+def restore(model: Any, folder: Path) -> None:
+    """Load MAMS's weights, margins and calibration, after the large model's weights."""
+    mams = require_mams(model)
+    if not (folder / CONFIG_FILE).is_file():
+        raise UserError(f"{folder} was saved without MAMS; load the model from it, then attach, and train afresh")
+    shared = read_record(folder / CONFIG_FILE, FORMAT).get("shared", [])
+    own, large = read_weights(folder / WEIGHTS_FILE), mams.adapter.large.state_dict()
+    in_large = {name: name.split(".", 2)[-1] for name in shared}
+    state = own | {name: large[there] for name, there in in_large.items() if there in large}
+    account_for(mams, state, folder / WEIGHTS_FILE)
+    stop_sharing(mams, [name for name in shared_names(mams) if name in own])
+    mams.load_state_dict(state)

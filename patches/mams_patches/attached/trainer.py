@@ -1,0 +1,164 @@
+"""MAMS inside transformers' `Trainer`.
+
+A `Trainer` tells its model neither which checkpoint it loads nor what it trains on, and a program need not pass a
+callback. So the model finds the `Trainer` that calls it, and extends that one instance.
+"""
+
+import inspect
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from mams_patches.attached.calibration import calibrate_on_training_set
+from mams_patches.attached.folder import FORMAT, restore
+from mams_patches.attached.parts import is_peft, mix_in, unwrapped
+from mams_patches.attached.peft_model import ORDER, PeftWithMams
+from mams_patches.attached.tally import Tally
+from mams_patches.errors import UserError
+from mams_patches.files import read_record, write_json
+from mams_patches.hooks import Hooks
+from mams_patches.models.captioner import mams_of
+from mams_patches.models.weights import MAMS_PREFIX
+
+log = logging.getLogger(__name__)
+
+
+def join_calling_trainer(model: Any) -> None:
+    """Extend the `Trainer` of `model`, if this call comes from one."""
+    trainer = _calling_trainer()
+    if trainer is None or isinstance(trainer, TrainerWithMams) or _model(trainer) is not model:
+        return
+    if getattr(trainer, "is_in_train", False) and trainer.state.global_step:
+        raise UserError("this Trainer resumed without MAMS's weights; attach MAMS before you make the Trainer")
+    mix_in(trainer, TrainerWithMams)
+    trainer.model_accepts_loss_kwargs = False
+    trainer.mams_tallies = {"train": Tally(), "eval": Tally()}
+
+
+class TrainerWithMams:
+    """Goes before the `Trainer`'s own class. It changes nothing once MAMS has been removed."""
+
+    def train(self: Any, *args: Any, **options: Any) -> Any:
+        _check(self)
+        result = _plain(self).train(*args, **options)
+        _calibrate_if_possible(self)
+        return result
+
+    def training_step(self: Any, *args: Any, **options: Any) -> Any:
+        with _tallied(self, "train"):
+            return _plain(self).training_step(*args, **options)
+
+    def prediction_step(self: Any, *args: Any, **options: Any) -> Any:
+        with _tallied(self, "eval"):
+            if (mams := mams_of(_model(self))) is not None and mams.needs_calibration:
+                calibrate_on_training_set(self, _model(self))
+            return _plain(self).prediction_step(*args, **options)
+
+    def evaluation_loop(self: Any, *args: Any, **options: Any) -> Any:
+        output = _plain(self).evaluation_loop(*args, **options)
+        prefix, means = options.get("metric_key_prefix", "eval"), self.mams_tallies["eval"].take(self.accelerator)
+        output.metrics.update({f"{prefix}_{name}": mean for name, mean in means.items() if name != "router_loss"})
+        return output
+
+    def log(self: Any, logs: dict[str, float], *args: Any, **options: Any) -> None:
+        if {"loss", "learning_rate"} <= logs.keys():
+            logs.update(self.mams_tallies["train"].take(self.accelerator))
+        _plain(self).log(logs, *args, **options)
+
+    def save_model(self: Any, output_dir: str | None = None, *args: Any, **options: Any) -> None:
+        """Every rank comes here, and each has noise of its own."""
+        if (mams := mams_of(_model(self))) is not None:
+            _calibrate_if_possible(self)
+            state = mams.noise.get_state().numpy().tobytes().hex()
+            write_json(_noise_file(self, output_dir or self.args.output_dir), {"format": FORMAT, "state": state})
+        _plain(self).save_model(output_dir, *args, **options)
+
+    def _load_optimizer_and_scheduler(self: Any, checkpoint: str | None) -> None:
+        """Whichever way the large model is resumed, this follows."""
+        _restore(self, checkpoint)
+        _plain(self)._load_optimizer_and_scheduler(checkpoint)
+
+    def _load_best_model(self: Any) -> None:
+        _plain(self)._load_best_model()
+        _restore(self, self.state.best_model_checkpoint)
+
+    def _issue_warnings_after_load(self: Any, report: Any) -> None:
+        missing = [name for name in report.missing_keys if not name.startswith(MAMS_PREFIX)]
+        _plain(self)._issue_warnings_after_load(report._replace(missing_keys=missing))
+
+    def _set_signature_columns_if_needed(self: Any) -> None:
+        _plain(self)._set_signature_columns_if_needed()
+        ours = getattr(_model(self), "mams_columns", ())
+        self._signature_columns += [name for name in ours if name not in self._signature_columns]
+
+
+def _plain(trainer: Any) -> Any:
+    return super(TrainerWithMams, trainer)
+
+
+def _model(trainer: Any) -> Any:
+    """With `model_init`, a `Trainer` replaces its model for each run."""
+    return unwrapped(getattr(trainer.model, "_orig_mod", trainer.model))  # torch.compile's wrapper
+
+
+def _calling_trainer() -> Any:
+    module, frame = sys.modules.get("transformers.trainer"), inspect.currentframe()
+    while module is not None and frame is not None:
+        if frame.f_globals is vars(module) and isinstance(found := frame.f_locals.get("self"), module.Trainer):
+            return found
+        frame = frame.f_back
+    return None
+
+
+def _check(trainer: Any) -> None:
+    if mams_of(_model(trainer)) is None:
+        return
+    if is_peft(trainer.model) and not isinstance(trainer.model, PeftWithMams):
+        raise UserError(f"PEFT after attach would freeze MAMS and never save it; {ORDER}")
+    if trainer.label_smoother is not None or trainer.compute_loss_func is not None:
+        raise UserError("label_smoothing_factor and compute_loss_func would replace MAMS's loss; leave them out")
+    if trainer.args.n_gpu > 1:
+        raise UserError("MAMS cannot run under DataParallel; launch with torchrun, or show the program one GPU")
+    zero_stage = trainer.accelerator.state.deepspeed_plugin.zero_stage if trainer.is_deepspeed_enabled else 0
+    if trainer.is_fsdp_enabled or zero_stage == 3:
+        raise UserError("ranks run different modules under MAMS, so FSDP and ZeRO-3 cannot shard them; use DDP")
+
+
+@contextmanager
+def _tallied(trainer: Any, kind: str) -> Iterator[None]:
+    _check(trainer)
+    with Hooks() as hooks:
+        mams = mams_of(_model(trainer))
+        outputs = [] if mams is None else hooks.record(mams)
+        yield
+    for losses in outputs:
+        trainer.mams_tallies[kind].add(losses)
+
+
+def _calibrate_if_possible(trainer: Any) -> None:
+    """Weights get thresholds even if their routing needs none, since a user may ask for a share."""
+    if (mams := mams_of(_model(trainer))) is not None and not len(mams.calibration.values):
+        try:
+            calibrate_on_training_set(trainer, _model(trainer))
+        except UserError as error:
+            log.warning("warning: MAMS stays uncalibrated: %s", error)
+
+
+def _noise_file(trainer: Any, folder: str) -> Path:
+    return Path(folder) / f"mams_noise_{trainer.args.process_index}.json"
+
+
+def _restore(trainer: Any, checkpoint: str | None) -> None:
+    if checkpoint is None or (mams := mams_of(_model(trainer))) is None:
+        return
+    restore(_model(trainer), Path(checkpoint))
+    if (path := _noise_file(trainer, checkpoint)).is_file():
+        state = bytearray.fromhex(read_record(path, FORMAT)["state"])
+        mams.noise.set_state(torch.frombuffer(state, dtype=torch.uint8))
+    else:
+        log.warning("warning: %s is missing, so this rank draws other frames than an unbroken run would", path)

@@ -1,0 +1,1 @@
+"""Adding MAMS to a `SmolVLMForConditionalGeneration` that the user already has."""

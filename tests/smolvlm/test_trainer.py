@@ -1,0 +1,112 @@
+import json
+import pickle
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import SmolVLMForConditionalGeneration
+
+from mams_core import MamsConfig
+from mams_patches import git, smolvlm
+from mams_patches.data.manifest import Clip, write_manifest
+from mams_patches.errors import UserError
+from mams_patches.hooks import Hooks
+from support.trainer_runs import assert_same, check_best_model, check_resuming, with_lora
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "train_with_trainer.py"
+LORA = {"target_modules": r".*text_model.*[qv]_proj"}
+CASES = [({}, None), ({"router": "learned", "learn_from": "glance"}, LORA)]
+
+
+@pytest.fixture(scope="module")
+def rows(videos):
+    whole = [{"video": video, "caption": name} for name, video in videos.items()]
+    return whole + [{"video": video, "captions": ["half", name], "start": 8} for name, video in videos.items()]
+
+
+def attached(folder, settings=None, lora=None, frames=2, **options):
+    model = SmolVLMForConditionalGeneration.from_pretrained(folder)
+    config = MamsConfig(similarity="cosine", **settings or {})
+    model = with_lora(model, **lora) if lora else model
+    return smolvlm.attach(model, config, frames=frames, glance="thumbnail", **options)
+
+
+@pytest.mark.parametrize(("settings", "lora"), CASES)
+def test_a_resumed_run_ends_as_an_unbroken_one(folder, rows, tmp_path, settings, lora):
+    collator = smolvlm.Collator(attached(folder))
+    model = check_resuming(lambda: attached(folder, settings, lora, prompt="Say."), tmp_path, rows, collator).eval()
+    smolvlm.save(model, tmp_path / "saved")
+    loaded, batch = smolvlm.load(tmp_path / "saved"), collator(rows[:3])
+    assert_same(loaded.state_dict(), model.state_dict())
+    assert_same(*(each(**batch).loss for each in (loaded, model)))
+
+
+@pytest.mark.parametrize(("settings", "lora"), CASES)
+def test_the_best_model_comes_back_with_its_mams(folder, rows, tmp_path, settings, lora):
+    check_best_model(lambda: attached(folder, settings, lora), tmp_path, rows, smolvlm.Collator(attached(folder)))
+
+
+def test_it_captions_as_the_published_model_and_encodes_only_the_chosen_frames(folder, model, rows):
+    settings = {"router": "glance", "share_weights": True, "small_frames": (1, 2, 4), "glance_selection": "spans"}
+    ours = attached(folder, settings, frames=8)
+    collator = smolvlm.Collator(ours)
+    batch = pickle.loads(pickle.dumps(collator(rows[:4])))  # as from a loader's worker
+    with Hooks() as hooks:
+        encoded = hooks.record(ours.model.connector)
+        ids, routes = ours.generate(**batch, max_new_tokens=4, num_beams=1, return_routes=True)
+    assert sum(map(len, encoded)) == sum(len(route.frames) for route in routes) == 1 + 2 + 4 + 8
+    question = ours.mams.adapter.question
+    expected = model.caption([row["video"] for row in rows[:4]], detail="full", prompt=question, max_tokens=4, beams=1)
+    assert collator.decode(ids) == [caption.text for caption in expected]
+
+
+def test_frozen_weights_are_saved_once_and_removing_leaves_a_plain_model(folder, rows, tmp_path):
+    model = SmolVLMForConditionalGeneration.from_pretrained(folder)
+    model.model.text_model.layers[0].requires_grad_(False)
+    smolvlm.attach(model, frames=2)
+    smolvlm.calibrate(model, [smolvlm.Collator(model)(rows[:2])])
+    model.save_pretrained(tmp_path)
+    assert json.loads((tmp_path / "mams_config.json").read_text())["shared"]
+    assert_same(smolvlm.load(tmp_path).state_dict(), model.state_dict())
+    plain, report = SmolVLMForConditionalGeneration.from_pretrained(tmp_path, output_loading_info=True)
+    assert not report["missing_keys"] and not report["unexpected_keys"]
+    with pytest.raises(UserError, match="smolvlm model, not a git one"):
+        git.load(tmp_path)
+    assert type(smolvlm.remove(model)) is SmolVLMForConditionalGeneration
+    assert not model.model.vision_model.embeddings._forward_hooks
+    assert_same(model.state_dict(), plain.state_dict())
+
+
+def test_mistakes_are_named(folder, rows):
+    model = attached(folder)
+    collator, video = smolvlm.Collator(model), rows[0]["video"]
+    for bad, message in [
+        ([{"caption": "a"}], "path of its video"),
+        ([{"video": video, "caption": " "}], "not empty"),
+        ([{"video": video, "start": float("nan")}], "must be seconds"),
+        ([{"video": video}, rows[1]], "has no caption"),
+        ([{"video": "absent.mp4"}], "absent.mp4"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            collator(bad)
+    with pytest.raises(UserError, match="use generate"):
+        model(**collator([{"video": video}]))
+    with pytest.raises(UserError, match="Collator"):
+        model(input_ids=torch.ones(1, 2).long(), labels=torch.ones(1, 2).long())
+    with pytest.raises(UserError, match="not do_sample"):
+        model.generate(**collator(rows[:1]), do_sample=True)
+    with pytest.raises(UserError, match=r"attach\(get_peft_model"):
+        with_lora(model, **LORA)
+
+
+def test_the_example_trains_and_resumes(folder, videos, tmp_path, capsys):
+    splits = zip(videos.items(), ("train", "train", "val"), strict=False)
+    write_manifest(tmp_path / "data.jsonl", [Clip(name, split, (name,), video=path) for (name, path), split in splits])
+    main = runpy.run_path(str(EXAMPLE))["main"]
+    for epochs in (1, 2):
+        main(tmp_path / "data.jsonl", tmp_path / "out", str(folder), "thumbnail", epochs)
+    assert capsys.readouterr().out.count(" module, frames [") == 2
+    history = json.loads((tmp_path / "out" / "checkpoint-2" / "trainer_state.json").read_text())["log_history"]
+    assert history[0]["router_loss"] > 0
+    assert [entry["step"] for entry in history if "eval_small_share" in entry] == [1, 2]
