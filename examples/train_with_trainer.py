@@ -31,7 +31,7 @@ def main(
     lora = LoraConfig(r=8, lora_alpha=16, target_modules=r".*text_model.*_proj")
     tuned = get_peft_model(SmolVLMForConditionalGeneration.from_pretrained(model), lora)
     config = MamsConfig.for_method("mams-learned", learn_from="glance", within_weight=0, cross_weight=0)
-    smolvlm.attach(tuned, config, glance=glance)  # after PEFT, and before the Trainer
+    smolvlm.attach(tuned, config, glance=glance)  # before the Trainer is made
     collator = smolvlm.Collator(tuned)
 
     arguments = TrainingArguments(

@@ -58,6 +58,40 @@ def test_the_best_model_comes_back_with_its_mams(plain, rows, tmp_path, method, 
     check_best_model(builder(plain, method, lora), tmp_path, rows)
 
 
+def test_peft_after_attach_trains_and_saves_the_router(plain, rows, tmp_path):
+    def build():
+        return with_lora(git.attach(plain(), MamsConfig.for_method("mams-learned")), target_modules="all-linear")
+
+    model = check_resuming(build, tmp_path, rows)
+    model.save_pretrained(tmp_path / "saved")
+    assert_same(git.load(tmp_path / "saved").state_dict(), model.state_dict())
+    reopened = peft.PeftModel.from_pretrained(git.attach(plain(), model.mams.config), tmp_path / "saved")
+    assert_same(reopened.state_dict(), model.state_dict())
+
+
+@pytest.mark.parametrize("targets", [["query"], r"git\..*query"])
+def test_peft_after_attach_keeps_what_the_small_module_had_learnt(plain, rows, tmp_path, targets):
+    model, batch = git.attach(plain()), default_data_collator(rows)
+    trainer_for(model, tmp_path, rows, max_steps=1).train()
+    expected = model.eval()(**batch).logits
+    tuned = with_lora(model, target_modules=targets, modules_to_save=["output.LayerNorm"]).eval()
+    assert_same(tuned(**batch).logits, expected)
+
+
+def test_an_adapter_that_peft_alone_saved_opens_whole(plain, rows, tmp_path):
+    """Under release 0.1, PEFT's own file held the small module's adapter."""
+    model = with_lora(git.attach(plain()), target_modules=["query"], init_lora_weights=False)
+    peft.PeftModel.save_pretrained(model, tmp_path)
+    assert_same(peft.PeftModel.from_pretrained(git.attach(plain()), tmp_path).state_dict(), model.state_dict())
+
+
+def test_attaching_inside_a_peft_model_with_a_named_adapter(plain, rows, tmp_path):
+    model = peft.get_peft_model(plain(), peft.LoraConfig(**LORA), adapter_name="mine")
+    git.attach(model.get_base_model(), MamsConfig.for_method("mams-learned"))
+    trainer_for(model, tmp_path, rows, callbacks=[StopAt(2)]).train()
+    assert_same(git.load(tmp_path / "checkpoint-2").state_dict(), model.state_dict())
+
+
 def test_evaluation_calibrates_on_the_training_set_and_reports(plain, rows, tmp_path):
     model = git.attach(plain())
     logging = {"logging_steps": 2, "eval_strategy": "epoch", "report_to": "tensorboard"}
@@ -139,10 +173,8 @@ def test_other_trainers_are_left_alone(plain, rows, tmp_path):
 
 
 def test_what_would_lose_mams_is_refused(plain, rows, tmp_path):
-    with pytest.raises(UserError, match=r"attach\(get_peft_model"):
-        with_lora(git.attach(plain()), **LORA)
-    with pytest.raises(UserError, match=r"attach\(get_peft_model"):
-        git.attach(with_lora(plain(), **LORA).get_base_model())
+    with pytest.raises(UserError, match="init_lora_weights"):
+        with_lora(git.attach(plain()), target_modules=r"git\..*query", init_lora_weights="pissa")
     with pytest.raises(UserError, match="one PEFT adapter"):
         builder(plain, "mams", LORA)().add_adapter("other", peft.LoraConfig(**LORA))
     with pytest.raises(UserError, match="label_smoothing_factor"):

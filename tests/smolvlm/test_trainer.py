@@ -96,8 +96,18 @@ def test_mistakes_are_named(folder, rows):
         model(input_ids=torch.ones(1, 2).long(), labels=torch.ones(1, 2).long())
     with pytest.raises(UserError, match="not do_sample"):
         model.generate(**collator(rows[:1]), do_sample=True)
-    with pytest.raises(UserError, match=r"attach\(get_peft_model"):
-        with_lora(model, **LORA)
+
+
+def test_peft_after_attach_trains_what_peft_before_it_does(folder, rows):
+    settings, lora = CASES[1][0], LORA | {"modules_to_save": ["connector"]}
+    early, late = attached(folder, settings, lora), with_lora(attached(folder, settings), **lora)
+    batch, gradients = smolvlm.Collator(early)(rows[:2]), []
+    for model in (early, late):
+        torch.manual_seed(0)
+        model.train()(**batch).loss.backward()
+        gradients.append({name: each.grad for name, each in model.named_parameters()})
+    assert_same(*gradients)
+    assert any(".routers." in name and each.any() for name, each in gradients[1].items() if each is not None)
 
 
 def test_the_example_trains_and_resumes(folder, videos, tmp_path, capsys):

@@ -56,20 +56,24 @@ def read_config(folder: Path) -> tuple[MamsConfig, dict[str, Any]]:
 
 def load_large(kind: Any, folder: Path, base: Any, **options: Any) -> Any:
     """The model in `folder` without MAMS. An adapter goes onto `base`, or onto the model that it was trained on."""
-    is_adapter = (folder / _ADAPTER_FILE).is_file()
-    if base is not None and not is_adapter:
+    # PEFT gives an adapter that is not called `default` a folder of that name.
+    adapter = next((path for pattern in (_ADAPTER_FILE, f"*/{_ADAPTER_FILE}") for path in folder.glob(pattern)), None)
+    if adapter is not None and adapter.parent != folder and (folder / "config.json").is_file():
+        adapter = None
+    if base is not None and adapter is None:
         raise UserError(f"{folder} holds a whole model, not a PEFT adapter; leave out base")
-    source = base or read_model_json(folder / _ADAPTER_FILE).get("base_model_name_or_path") if is_adapter else folder
+    source = folder if adapter is None else base or read_model_json(adapter).get("base_model_name_or_path")
     if not source:
         raise UserError(f"{folder} holds an adapter and does not name its model; give that model's folder as base")
     if (found := kind.config_class.get_config_dict(source)[0].get("model_type")) != kind.config_class.model_type:
         raise UserError(f"{source} holds a {found} model, not a {kind.config_class.model_type} one")
     model = kind.from_pretrained(source, **options)
-    if not is_adapter:
+    if adapter is None:
         return model
     import peft
 
-    return peft.PeftModel.from_pretrained(model, folder, is_trainable=True).eval()
+    name = "default" if adapter.parent == folder else adapter.parent.name
+    return peft.PeftModel.from_pretrained(model, adapter.parent, name, is_trainable=True).eval()
 
 
 def restore(model: Any, folder: Path) -> None:

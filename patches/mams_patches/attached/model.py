@@ -12,8 +12,9 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from mams_core import Adapter, Batch, Generated, Glance, MamsConfig, without_dropout
 from mams_patches.attached.folder import save_with_mams
-from mams_patches.attached.parts import is_peft, mix_in, mix_out, require_mams, unwrapped
-from mams_patches.attached.peft_model import ORDER, PeftWithMams
+from mams_patches.attached.late_peft import follow_large_module
+from mams_patches.attached.parts import caller, mix_in, mix_out, require_mams, unwrapped
+from mams_patches.attached.peft_model import PeftWithMams, join_peft
 from mams_patches.attached.trainer import join_calling_trainer
 from mams_patches.errors import UserError
 from mams_patches.models.captioner import attach_mams, mams_of
@@ -34,6 +35,10 @@ class WithMams:
         """What the backbone's `load` needs to know. Files that it needs go into `folder`."""
         raise NotImplementedError
 
+    def find_mams_parts(self: Any) -> None:
+        """PEFT may have replaced a submodule that MAMS refers to."""
+        self.mams.adapter.large = type(self.mams.adapter.large)(self)
+
     @property
     def accepts_loss_kwargs(self) -> bool:
         """The loss is a mean, so `Trainer` must scale it itself. Each `Trainer` asks this as it is built."""
@@ -45,9 +50,13 @@ class WithMams:
         save_with_mams(self, plain.save_pretrained, Path(save_directory), *args, **options)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "peft_config":
-            raise UserError(f"PEFT after attach would freeze MAMS and never save it; {ORDER}")
+        """PEFT sets `peft_config` as soon as its adapter is in the model."""
         super().__setattr__(name, value)
+        if name == "peft_config":
+            self.find_mams_parts()
+            follow_large_module(require_mams(self), value)
+            if (wrapper := caller("peft.peft_model", "PeftModel")) is not None:
+                mix_in(wrapper, PeftWithMams)
 
 
 def check_attachable(model: Any, kind: type) -> Any:
@@ -57,20 +66,15 @@ def check_attachable(model: Any, kind: type) -> Any:
         raise UserError(f"expected a {kind.__name__}, not a {type(inner).__name__}")
     if mams_of(inner) is not None:
         raise UserError("this model already has MAMS; remove it first")
-    if not is_peft(model) and hasattr(model, "peft_config"):
-        raise UserError(f"MAMS needs the PeftModel around this model's adapter; {ORDER}")
-    if is_peft(model) and (len(model.peft_config) > 1 or model.active_peft_config.is_prompt_learning):
-        raise UserError("MAMS works with one PEFT adapter that changes layers, such as LoRA, and not with prompts")
     return inner
 
 
 def attach(model: Any, adapter: Adapter, mixin: type[WithMams], config: MamsConfig, seed: int) -> Any:
+    join_peft(model)
     inner = unwrapped(model)
     attach_mams(inner, adapter, config, seed)
     inner.mams.train(inner.training)
     mix_in(inner, mixin)
-    if is_peft(model):
-        mix_in(model, PeftWithMams)
     return model
 
 
@@ -78,8 +82,8 @@ def remove(model: Any) -> Any:
     """Take MAMS off `model` in place, and return it. What training did to the large module stays."""
     require_mams(model)
     del unwrapped(model).mams
-    for each in {model, unwrapped(model)}:
-        mix_out(each)
+    mix_out(unwrapped(model), WithMams)
+    mix_out(model, PeftWithMams)
     return model
 
 
@@ -92,6 +96,7 @@ def calibrate(model: Any, batches: Iterable[Mapping[str, Any]]) -> None:
 def save(model: Any, folder: str | os.PathLike[str], **options: Any) -> None:
     """Write an ordinary transformers or PEFT folder of the large model, with MAMS's config and weights beside it."""
     require_mams(model)
+    join_peft(model)
     model.save_pretrained(folder, **options)
 
 

@@ -1,6 +1,7 @@
 """Finding MAMS in a model, and the weights that its small modules share with the large one."""
 
 import functools
+import inspect
 import sys
 from collections.abc import Collection
 from typing import Any
@@ -27,14 +28,26 @@ def require_mams(model: Any) -> Mams:
     return mams
 
 
+def caller(module_name: str, class_name: str) -> Any:
+    """The instance of that class whose method has led to this call, or None."""
+    module, frame = sys.modules.get(module_name), inspect.currentframe()
+    while module is not None and frame is not None:
+        if frame.f_globals is vars(module) and isinstance(frame.f_locals.get("self"), getattr(module, class_name)):
+            return frame.f_locals["self"]
+        frame = frame.f_back
+    return None
+
+
 def mix_in(instance: Any, mixin: type) -> None:
     """A subclass, and not patched methods, so that a deep copy of `instance` uses its own state."""
     plain: type = type(instance)
-    instance.__class__ = _subclass(mixin, plain)
+    if not issubclass(plain, mixin):
+        instance.__class__ = _subclass(mixin, plain)
 
 
-def mix_out(instance: Any) -> None:
-    instance.__class__ = type(instance).__bases__[-1]
+def mix_out(instance: Any, mixin: type) -> None:
+    if isinstance(instance, mixin):
+        instance.__class__ = type(instance).__bases__[-1]
 
 
 def shared_names(mams: Mams) -> list[str]:

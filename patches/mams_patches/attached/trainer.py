@@ -4,9 +4,7 @@ A `Trainer` tells its model neither which checkpoint it loads nor what it trains
 callback. So the model finds the `Trainer` that calls it, and extends that one instance.
 """
 
-import inspect
 import logging
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,8 +14,8 @@ import torch
 
 from mams_patches.attached.calibration import calibrate_on_training_set
 from mams_patches.attached.folder import FORMAT, restore
-from mams_patches.attached.parts import is_peft, mix_in, unwrapped
-from mams_patches.attached.peft_model import ORDER, PeftWithMams
+from mams_patches.attached.parts import caller, mix_in, unwrapped
+from mams_patches.attached.peft_model import join_peft
 from mams_patches.attached.tally import Tally
 from mams_patches.errors import UserError
 from mams_patches.files import read_record, write_json
@@ -30,7 +28,7 @@ log = logging.getLogger(__name__)
 
 def join_calling_trainer(model: Any) -> None:
     """Extend the `Trainer` of `model`, if this call comes from one."""
-    trainer = _calling_trainer()
+    trainer = caller("transformers.trainer", "Trainer")
     if trainer is None or isinstance(trainer, TrainerWithMams) or _model(trainer) is not model:
         return
     if getattr(trainer, "is_in_train", False) and trainer.state.global_step:
@@ -73,6 +71,7 @@ class TrainerWithMams:
     def save_model(self: Any, output_dir: str | None = None, *args: Any, **options: Any) -> None:
         """Every rank comes here, and each has noise of its own."""
         if (mams := mams_of(_model(self))) is not None:
+            join_peft(self.model)
             _calibrate_if_possible(self)
             state = mams.noise.get_state().numpy().tobytes().hex()
             write_json(_noise_file(self, output_dir or self.args.output_dir), {"format": FORMAT, "state": state})
@@ -106,20 +105,10 @@ def _model(trainer: Any) -> Any:
     return unwrapped(getattr(trainer.model, "_orig_mod", trainer.model))  # torch.compile's wrapper
 
 
-def _calling_trainer() -> Any:
-    module, frame = sys.modules.get("transformers.trainer"), inspect.currentframe()
-    while module is not None and frame is not None:
-        if frame.f_globals is vars(module) and isinstance(found := frame.f_locals.get("self"), module.Trainer):
-            return found
-        frame = frame.f_back
-    return None
-
-
 def _check(trainer: Any) -> None:
     if mams_of(_model(trainer)) is None:
         return
-    if is_peft(trainer.model) and not isinstance(trainer.model, PeftWithMams):
-        raise UserError(f"PEFT after attach would freeze MAMS and never save it; {ORDER}")
+    join_peft(trainer.model)
     if trainer.label_smoother is not None or trainer.compute_loss_func is not None:
         raise UserError("label_smoothing_factor and compute_loss_func would replace MAMS's loss; leave them out")
     if trainer.args.n_gpu > 1:

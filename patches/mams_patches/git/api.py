@@ -12,8 +12,6 @@ from transformers import GitForCausalLM
 
 from mams_core import Batch, Glance, MamsConfig, without_dropout
 from mams_patches.attached import model as attached
-from mams_patches.attached.folder import CONFIG_FILE as CONFIG_FILE
-from mams_patches.attached.folder import WEIGHTS_FILE as WEIGHTS_FILE
 from mams_patches.attached.folder import load_large, read_config, restore
 from mams_patches.attached.trainer import join_calling_trainer
 from mams_patches.errors import UserError
@@ -25,7 +23,7 @@ _TEXT = ("input_ids", "inputs_embeds", "attention_mask", "position_ids", "labels
 
 
 def attach(model: Any, config: MamsConfig | None = None, *, seed: int = 0) -> Any:
-    """Add MAMS to `model` in place, and return it. Do this after `get_peft_model`, and before building the optimiser.
+    """Add MAMS to `model` in place, and return it. Do this before building the optimiser.
 
     From then on, a call with `labels` gives MAMS's loss, and `generate` routes each video.
     Temporal embeddings that `from_pretrained` left unset get their published values.

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from transformers import GitConfig, GitForCausalLM
 
+from mams_patches.attached.folder import CONFIG_FILE, WEIGHTS_FILE
 from mams_patches.data.manifest import Clip
 from mams_patches.errors import UserError
-from mams_patches.git.api import CONFIG_FILE, WEIGHTS_FILE
 from mams_patches.git.published import read_pretrained
 from mams_patches.git.settings import GitSettings
 from mams_patches.models.hub import model_file, read_model_json, require_transformers

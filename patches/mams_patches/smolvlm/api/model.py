@@ -42,7 +42,7 @@ def attach(
     glance: Source = DINO,
     processor: Source | None = None,
 ) -> Any:
-    """Add MAMS to `model` in place, and return it. Do this after `get_peft_model`, and before building the optimiser.
+    """Add MAMS to `model` in place, and return it. Do this before building the optimiser.
 
     From then on, a batch from `Collator` gives MAMS's loss, and `generate` routes each of its videos.
     `processor` is the folder or hub name of the tokenizer and the image settings, if it is not the model's own.
@@ -105,6 +105,11 @@ class _SmolVlmWithMams(attached.WithMams):
             return glanced(videos, _glance(adapter.glance, self.device), adapter.encoder, self.device, None, **extras)
         slots = torch.arange(adapter.slots, device=self.device).expand(len(videos), -1)
         return encoded(videos, adapter.encoder, slots, None, **extras)
+
+    def find_mams_parts(self: Any) -> None:
+        attached.WithMams.find_mams_parts(self)
+        encoder = self.mams.adapter.encoder
+        encoder.vision, encoder.connector = self.model.vision_model, self.model.connector
 
     def save_mams_settings(self: Any, folder: Path) -> dict[str, Any]:
         adapter = self.mams.adapter
