@@ -1,5 +1,9 @@
 import json
+import os
 import random
+import subprocess
+import sys
+from pathlib import Path
 
 import peft
 import pytest
@@ -58,6 +62,21 @@ def test_the_best_model_comes_back_with_its_mams(plain, rows, tmp_path, method, 
     check_best_model(builder(plain, method, lora), tmp_path, rows)
 
 
+@pytest.mark.slow
+def test_two_ranks_resume_as_an_unbroken_run(plain, rows, tmp_path):
+    torch.save(rows, tmp_path / "rows.pt")
+    here = Path(__file__).parent
+    command = [sys.executable, here / "trainer_ranks.py", plain().name_or_path, tmp_path]
+    shared = {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "MAMS_RENDEZVOUS": str(tmp_path / "meeting")}
+    shared |= {"MASTER_ADDR": "127.0.0.1", "PYTHONPATH": os.pathsep.join([str(here.parent), *sys.path])}
+    ranks = [subprocess.Popen(command, env=os.environ | shared | {"RANK": n, "LOCAL_RANK": n}) for n in "01"]
+    try:
+        assert [rank.wait(600) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
+
+
 def test_peft_after_attach_trains_and_saves_the_router(plain, rows, tmp_path):
     def build():
         return with_lora(git.attach(plain(), MamsConfig.for_method("mams-learned")), target_modules="all-linear")
@@ -65,7 +84,8 @@ def test_peft_after_attach_trains_and_saves_the_router(plain, rows, tmp_path):
     model = check_resuming(build, tmp_path, rows)
     model.save_pretrained(tmp_path / "saved")
     assert_same(git.load(tmp_path / "saved").state_dict(), model.state_dict())
-    reopened = peft.PeftModel.from_pretrained(git.attach(plain(), model.mams.config), tmp_path / "saved")
+    fresh = git.attach(plain(), model.mams.config)
+    reopened = peft.PeftModel.from_pretrained(fresh, tmp_path / "saved", low_cpu_mem_usage=True)
     assert_same(reopened.state_dict(), model.state_dict())
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import SmolVLMForConditionalGeneration
+from transformers import Seq2SeqTrainer, Seq2SeqTrainingArguments, SmolVLMForConditionalGeneration
 
 from mams_core import MamsConfig
 from mams_patches import git, smolvlm
@@ -59,6 +59,14 @@ def test_it_captions_as_the_published_model_and_encodes_only_the_chosen_frames(f
     question = ours.mams.adapter.question
     expected = model.caption([row["video"] for row in rows[:4]], detail="full", prompt=question, max_tokens=4, beams=1)
     assert collator.decode(ids) == [caption.text for caption in expected]
+
+
+def test_a_seq2seq_trainer_calibrates_and_captions(folder, rows, tmp_path):
+    collator = smolvlm.Collator(model := attached(folder))
+    options = {"predict_with_generate": True, "generation_max_length": 4, "use_cpu": True, "report_to": "none"}
+    trainer = Seq2SeqTrainer(model, Seq2SeqTrainingArguments(str(tmp_path), **options), collator, rows[:2])
+    captions = collator.decode(trainer.predict(rows[2:4]).predictions)
+    assert captions == collator.decode(model.generate(**collator(rows[2:4]), max_new_tokens=4))
 
 
 def test_frozen_weights_are_saved_once_and_removing_leaves_a_plain_model(folder, rows, tmp_path):

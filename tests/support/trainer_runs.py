@@ -41,13 +41,15 @@ def assert_same(ours, expected):
     torch.testing.assert_close(ours, expected, rtol=0, atol=0)
 
 
-def check_resuming(build, out, rows, collator=None):
+def check_resuming(build, out, rows, collator=None, **changes):
     """Returns the resumed model. It stops within an epoch, at a step where the unbroken run does not save."""
     unbroken, start = build(), snapshot(build())
-    trainer_for(unbroken, out / "unbroken", rows, collator).train()
-    trainer_for(build(), out / "broken", rows, collator, callbacks=[StopAt(3)]).train()
+    trainer_for(unbroken, out / "unbroken", rows, collator, **changes).train()
+    stopped = trainer_for(build(), out / "broken", rows, collator, callbacks=[StopAt(3)], **changes)
+    stopped.train()
+    stopped.accelerator.wait_for_everyone()
     resumed = build()
-    trainer_for(resumed, out / "broken", rows, collator).train(resume_from_checkpoint=True)
+    trainer_for(resumed, out / "broken", rows, collator, **changes).train(resume_from_checkpoint=True)
 
     end = snapshot(unbroken)
     assert_same(snapshot(resumed), end)

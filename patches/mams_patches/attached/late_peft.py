@@ -34,6 +34,7 @@ def _take_weights(new: nn.Module, old: nn.Module, adapters: Mapping[str, Any]) -
     weights = {_WRAPPERS.sub("", name): each for name, each in weights.items()} | weights
     # PiSSA and its kind move part of a layer's weights into the adapter, so one cannot be copied to another layer.
     moves_weights = any(getattr(each, "init_lora_weights", 0) not in (0, 1, "gaussian") for each in adapters.values())
+    device = next(each.device for each in weights.values() if not each.is_meta)
     copies: dict[nn.Parameter, nn.Parameter] = {}
     for name, large in list(new.named_parameters(remove_duplicate=False)):
         if (own := weights.get(name, weights.get(_WRAPPERS.sub("", name)))) is None and moves_weights:
@@ -41,7 +42,8 @@ def _take_weights(new: nn.Module, old: nn.Module, adapters: Mapping[str, Any]) -
         own = large if own is None else own
         if adapters.keys() & name.split(".") or not torch.equal(own, large):
             if large not in copies:
-                copies[large] = nn.Parameter(own.detach().clone(), large.requires_grad)
+                # `low_cpu_mem_usage` leaves an adapter on the meta device until it is loaded.
+                values = torch.zeros_like(own, device=device) if own.is_meta else own.detach().clone()
+                copies[large] = nn.Parameter(values, large.requires_grad)
             owner, _, attribute = name.rpartition(".")
-            # Not `setattr`, which `low_cpu_mem_usage` redirects to the meta device.
-            new.get_submodule(owner)._parameters[attribute] = copies[large]
+            new.get_submodule(owner)._parameters[attribute] = copies[large]  # `setattr` would send it back there.

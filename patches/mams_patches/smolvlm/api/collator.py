@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from mams_patches.attached.parts import require_mams
@@ -40,8 +41,8 @@ class Collator:
             text = packed([[self.prompter.answer(caption) for caption in clip.captions] for clip in clips])
         return {**text, "videos": [_Decoded(clip, self.frames) for clip in clips]}
 
-    def decode(self, ids: Tensor) -> list[str]:
-        """The captions in what `generate` returned."""
+    def decode(self, ids: Tensor | np.ndarray) -> list[str]:
+        """The captions in what `generate` or `Seq2SeqTrainer.predict` returned."""
         return [" ".join(self.prompter.text([each for each in row if each >= 0]).split()) for row in ids.tolist()]
 
 

@@ -135,10 +135,11 @@ class _SmolVlmWithMams(attached.WithMams):
         if videos is None and not return_routes:
             plain: Any = super()
             return plain.generate(*args, **options)
+        longest = options.pop("max_length", None)  # `Seq2SeqTrainer`'s. The result holds no prompt, so it is the same.
         for name in sorted(options.keys() - {"max_new_tokens", "num_beams", "labels", "place", "synced_gpus"}):
             raise UserError(f"generate takes max_new_tokens, num_beams and return_routes with videos, not {name}")
         adapter = self.mams.adapter
-        search = {"max_tokens": options.get("max_new_tokens"), "beams": options.get("num_beams")}
+        search = {"max_tokens": options.get("max_new_tokens", longest), "beams": options.get("num_beams")}
         with Hooks() as hooks, without_dropout(self):
             hooks.replace(
                 adapter, "wording", replace(adapter.wording, **{k: v for k, v in search.items() if v is not None})
