@@ -59,10 +59,11 @@ class WithMams:
                 mix_in(wrapper, PeftWithMams)
 
 
-def check_attachable(model: Any, kind: type) -> Any:
+def check_attachable(model: Any, kind: Any) -> Any:
     """The transformers model in `model`."""
     require_transformers()
-    if not isinstance(inner := unwrapped(model), kind):
+    inner = unwrapped(model)
+    if not isinstance(inner, kind):
         raise UserError(f"expected a {kind.__name__}, not a {type(inner).__name__}")
     if mams_of(inner) is not None:
         raise UserError("this model already has MAMS; remove it first")

@@ -40,7 +40,7 @@ def caller(module_name: str, class_name: str) -> Any:
 
 def mix_in(instance: Any, mixin: type) -> None:
     """A subclass, and not patched methods, so that a deep copy of `instance` uses its own state."""
-    plain: type = type(instance)
+    plain: Any = type(instance)
     if not issubclass(plain, mixin):
         instance.__class__ = _subclass(mixin, plain)
 

@@ -62,7 +62,7 @@ class _Decoded(Footage):
 def _clip(row: Mapping[str, Any]) -> Clip:
     if not isinstance(video := row.get("video") if isinstance(row, Mapping) else None, str | os.PathLike):
         raise UserError('each row must be a dict with the path of its video, such as {"video": "clip.mp4"}')
-    given = next((row[name] for name in ("captions", "caption") if row.get(name) is not None), [])
+    given: Any = next((row[name] for name in ("captions", "caption") if row.get(name) is not None), [])
     captions = tuple(given) if isinstance(given, list | tuple) else (given,)
     if not all(isinstance(caption, str) and caption.strip() for caption in captions):
         raise UserError(f"each caption of {video} must be text that is not empty, not {given!r}")

@@ -73,7 +73,9 @@ def load(folder: Source, *, base: Source | None = None, glance: Source | None = 
     """Read what `save` wrote. `options` go to `from_pretrained`; `base` is where a PEFT adapter's model is."""
     config, settings = read_config(Path(folder))
     model = load_large(SmolVLMForConditionalGeneration, Path(folder), base, **options)
-    attach(model, config, processor=folder, **settings | ({"glance": glance} if glance else {}))
+    if glance is not None:
+        settings["glance"] = glance
+    attach(model, config, processor=folder, **settings)
     restore(model, Path(folder))
     return model
 
