@@ -4,7 +4,7 @@ import copy
 import importlib
 import pkgutil
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from types import MappingProxyType
@@ -24,6 +24,7 @@ from mams_patches.hooks import is_installed
 from mams_patches.injection.saved import SavedModel
 from mams_patches.models.captioner import TrainedCaptioner
 from mams_patches.models.options import Loading
+from mams_patches.models.text.upstream import UpstreamText
 from mams_patches.models.weights import load_exactly
 from mams_patches.runs.folder import Run
 from mams_patches.runs.settings import TrainSettings
@@ -73,6 +74,18 @@ class Backbone(ABC, Generic[SettingsT]):
 
     def check(self, settings: SettingsT, config: MamsConfig | None) -> None:
         """Refuse settings that cannot work with this method."""
+
+    def upstream_text(self, settings: SettingsT) -> UpstreamText | None:
+        """What becomes of a caption in upstream's code, if that has a BERT tokenizer."""
+        return None
+
+    def fit_to_captions(
+        self, settings: SettingsT, captions: Sequence[str], assets: Path, given: Collection[str]
+    ) -> SettingsT:
+        """Before a new run trains, warn of captions that it cannot write. The `given` settings are the user's."""
+        if (text := self.upstream_text(settings)) is not None:
+            text.prepare(captions, assets, is_benchmark=settings.dataset is not None)
+        return settings
 
     def settings_of(self, loading: Loading, name: str) -> dict[str, Any]:
         """The settings of the model `name` that a caller's options replace."""

@@ -74,6 +74,16 @@ def test_empty_predictions_score_zero(tokenizer):
     assert scores.notes == ["3 of the 3 predictions are empty or have no words, and score 0."]
 
 
+@pytest.mark.parametrize(
+    ("videos", "metric", "warns"), [(4, "cider", 1), (49, "cider", 1), (50, "cider", 0), (4, "bleu4", 0)]
+)
+def test_cider_on_few_videos_has_a_warning_that_is_not_logged(caplog, videos, metric, warns):
+    references = {str(n): [f"a dog runs {n}"] for n in range(videos)}
+    scores = score(dict.fromkeys(references, "a dog"), references, [metric], "python")
+    assert [f"only {videos} videos" in warning for warning in scores.warnings] == [True] * warns
+    assert scores.notes == caplog.messages == []
+
+
 def test_none_keeps_case_and_punctuation():
     arguments = {"a": "A dog."}, {"a": ["a dog"]}, ["rouge_l"]
     assert score(*arguments, "none").values == {"rouge_l": 0}

@@ -210,6 +210,15 @@ SPLIT = {
 }
 
 
+@pytest.mark.parametrize(
+    ("rows", "cure"),
+    [("video,caption\na,A dog\nb,A cat\n", "--val-share"), ("video,caption,split\na,A dog,train\n", "split `val`")],
+)
+def test_an_empty_val_split_is_named(prepare, caplog, rows, cure):
+    prepare({"c.csv": rows})
+    assert "val split is empty" in caplog.text and cure in prepare.notes
+
+
 @pytest.mark.parametrize("layout", SPLIT)
 def test_splits_are_kept(prepare, layout):
     clips = prepare(SPLIT[layout], val_share=0, test_share=0)

@@ -39,6 +39,7 @@ def test_scores_the_split_that_the_predictions_cover(score):
     assert (result["rouge_l"], result["cider"]) == pytest.approx((50, 500))  # CIDEr runs to 1000
     assert (result["meteor"], result["small_share"], result["split"], result["clips"]) == (None, 0.5, "test", 2)
     assert "METEOR was not computed: Java was not found" in done.stderr
+    assert "only 2 videos" in result["warnings"][0] and result["warnings"][0] in done.stderr
 
 
 def test_whole_manifest_and_one_video(score):

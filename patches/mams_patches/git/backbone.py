@@ -1,7 +1,7 @@
 """GIT for the `mams` commands. It needs no checkout, so the training loop is ours."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from mams_patches.git import building
 from mams_patches.git.captioner import GitCaptioner
 from mams_patches.git.settings import PRETRAINED, GitSettings, recipe
 from mams_patches.models.captioner import attach_mams
+from mams_patches.models.text.tokenizing import read_tokenizer
 from mams_patches.runs.folder import Run
 from mams_patches.training.loop import start_from, train_with_adamw
 from mams_patches.training.run_trainer import RunTrainer
@@ -40,6 +41,11 @@ class GitBackbone(Backbone[GitSettings]):
     ) -> GitSettings:
         return building.write_assets(settings, clips, weights or self.default_weights(settings), folder)
 
+    def fit_to_captions(
+        self, settings: GitSettings, captions: Sequence[str], assets: Path, given: Collection[str]
+    ) -> GitSettings:
+        return building.fit_to_captions(settings, captions, assets, may_lengthen="max_words" not in given)
+
     def train(self, run: Run, clips: Sequence[Clip], checkout: Path | None, trainer: RunTrainer) -> None:
         settings = self.settings(run)
         captioner = self._build(run)
@@ -62,7 +68,7 @@ class GitBackbone(Backbone[GitSettings]):
         torch.manual_seed(run.seed)
         model = building.build_model(settings, run.assets).to(ranks.device())
         read = functools.partial(self.read, settings)
-        captioner = GitCaptioner(model, run.assets / building.VOCABULARY, settings, read)
+        captioner = GitCaptioner(model, read_tokenizer(run.assets), settings, read)
         attach_mams(model, captioner.adapter, run.mams, run.seed)
         return captioner
 

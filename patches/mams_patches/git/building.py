@@ -14,29 +14,51 @@ from mams_patches.git.api import CONFIG_FILE, WEIGHTS_FILE
 from mams_patches.git.published import read_pretrained
 from mams_patches.git.settings import GitSettings
 from mams_patches.models.hub import model_file, read_model_json, require_transformers
-from mams_patches.models.vocabulary import FROM_CAPTIONS, write_vocabulary
+from mams_patches.models.text.checking import warn_of_changed, warn_of_cut
+from mams_patches.models.text.spelling import Spelling
+from mams_patches.models.text.tokenizing import ExactTokenizer, read_tokenizer, write_exact_vocabulary
+from mams_patches.models.vocabulary import VOCABULARY, write_vocabulary
 from mams_patches.models.weights import MAMS_PREFIX, read_weights
 
 log = logging.getLogger(__name__)
-VOCABULARY = "vocab.txt"
+_MOST_FITTED_TOKENS = 128
 
 
 def write_assets(settings: GitSettings, clips: Sequence[Clip], pretrained: str | None, folder: Path) -> GitSettings:
     require_transformers()
     captions = (caption for clip in clips for caption in clip.captions)
     if pretrained is None:
-        words = write_vocabulary(folder / VOCABULARY, FROM_CAPTIONS, captions, settings.vocabulary_words)
+        words = write_exact_vocabulary(folder, captions, settings.vocabulary_words)
         config = _config_from(settings, words)
     else:
         if Path(pretrained).is_file():  # Its config.json and vocab.txt lie beside it.
             pretrained = str(Path(pretrained).parent)
         config = _pretrained_config(pretrained)
         write_vocabulary(folder / VOCABULARY, pretrained, captions, settings.vocabulary_words)
+        if spelling := Spelling.read(Path(pretrained)):
+            spelling.write(folder)
         # No recipe names the pixels' normalisation, so it is set only where the user chose it.
         chosen = settings.model_dump(include=settings.model_fields_set & {"pixel_mean", "pixel_std"})
         settings = settings.model_copy(update=_settings_of(config, pretrained) | chosen)
     config.save_pretrained(folder)
     return settings
+
+
+def fit_to_captions(settings: GitSettings, captions: Sequence[str], assets: Path, may_lengthen: bool) -> GitSettings:
+    if not (is_exact := isinstance(read_tokenizer(assets), ExactTokenizer)):
+        Spelling.learn(captions).write(assets)
+    tokenizer = read_tokenizer(assets)
+    ids = {caption: tokenizer.encode(caption) for caption in dict.fromkeys(captions)}
+    lengths, room = [len(ids[caption]) for caption in captions], settings.max_words
+    if may_lengthen and is_exact:
+        room = max(room, min(max(lengths), _MOST_FITTED_TOKENS))
+    warn_of_cut(lengths, room, room)
+    warn_of_changed(
+        captions,
+        lambda caption: tokenizer.decode(ids[caption]),
+        "The vocabulary comes with the weights. Use --backbone smolvlm, or --size tiny without --weights.",
+    )
+    return settings.model_copy(update={"max_words": room})
 
 
 def build_model(settings: GitSettings, assets: Path) -> Any:

@@ -1,12 +1,10 @@
 """A GIT model with its tokenizer, and the batches that it reads."""
 
 from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from tokenizers import BertWordPieceTokenizer
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
@@ -17,6 +15,7 @@ from mams_patches.git.adapter import IGNORED, GitAdapter, read_video
 from mams_patches.git.settings import GitSettings
 from mams_patches.models.captioner import TrainedCaptioner
 from mams_patches.models.options import Wording
+from mams_patches.models.text.tokenizing import CaptionTokenizer
 
 Loaded = dict[str, Tensor]
 _BYTES_KEPT_IN_MEMORY = 2**29
@@ -54,19 +53,19 @@ class GitCaptioner(TrainedCaptioner):
     model: Any
     adapter: _Searching
 
-    def __init__(self, model: Any, vocabulary: Path, settings: GitSettings, read: Callable[[Clip], np.ndarray]) -> None:
-        self.model, self.settings, self.read = model, settings, read
-        self.tokenizer = BertWordPieceTokenizer(str(vocabulary), lowercase=True)
-        self.tokenizer.enable_truncation(settings.max_words + 2)
+    def __init__(
+        self, model: Any, tokenizer: CaptionTokenizer, settings: GitSettings, read: Callable[[Clip], np.ndarray]
+    ) -> None:
+        self.model, self.tokenizer, self.settings, self.read = model, tokenizer, settings, read
         self.adapter = _Searching(model)
         self.word(Wording())
 
     def load(self, clips: Sequence[Clip], *, with_captions: bool = False) -> Iterable[Loaded]:
         size = self.settings.eval_batch_size
         if with_captions:
-            samples = [(clip, self.tokenizer.encode(text).ids) for clip in clips for text in clip.captions]
+            samples = [(clip, self._ids(text)) for clip in clips for text in clip.captions]
             return DataLoader(_Samples(samples, self.read), size, collate_fn=_collate)
-        empty = self.tokenizer.encode("").ids
+        empty = self._ids("")
         return map(_collate, read_in_batches(lambda clip: (self.read(clip), empty), clips, size, self.settings.workers))
 
     def encode(self, loaded: Loaded) -> Batch | Glance:
@@ -88,10 +87,13 @@ class GitCaptioner(TrainedCaptioner):
         self.adapter.options = {"max_new_tokens": longest, "num_beams": beams or self.settings.beams}
 
     def text(self, caption: Tensor) -> str:
-        return str(self.tokenizer.decode(caption[0].tolist(), skip_special_tokens=True))
+        return self.tokenizer.decode(caption[0].tolist())
 
     def fix_length(self, steps: int) -> None:
         self.adapter.options |= {"max_new_tokens": steps, "min_new_tokens": steps}
+
+    def _ids(self, text: str) -> list[int]:
+        return [self.tokenizer.start, *self.tokenizer.encode(text)[: self.settings.max_words], self.tokenizer.end]
 
     def _pixels(self, loaded: Loaded) -> Tensor:
         pixels = loaded["pixels"].to(self.model.device) / 255

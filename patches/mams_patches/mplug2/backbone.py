@@ -20,6 +20,7 @@ from mams_patches.injection.saved import SavedModel
 from mams_patches.injection.script import current_hooks, loaded_script, run_script
 from mams_patches.injection.stand_ins.downloads import bert_weights
 from mams_patches.models.captioner import TrainedCaptioner, attach_mams
+from mams_patches.models.text.upstream import UpstreamText
 from mams_patches.models.vocabulary import write_vocabulary
 from mams_patches.mplug2 import compat, configuration, data
 from mams_patches.mplug2.captioner import MPlug2Captioner
@@ -42,6 +43,9 @@ class MPlug2Backbone(Backbone[MPlug2Settings]):
 
     def recipe(self, size: str, method: str, dataset: str | None) -> dict[str, Any]:
         return recipe(size, method, dataset)
+
+    def upstream_text(self, settings: MPlug2Settings) -> UpstreamText:
+        return UpstreamText(settings.vocabulary, taught=data.without_punctuation)
 
     def write_assets(
         self, settings: MPlug2Settings, clips: Sequence[Clip], weights: str | None, folder: Path

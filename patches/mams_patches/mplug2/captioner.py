@@ -4,6 +4,7 @@ import importlib
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from mams_patches.errors import UserError
 from mams_patches.hooks import Hooks
 from mams_patches.models.cached_search import beam_search
 from mams_patches.models.captioner import TrainedCaptioner
+from mams_patches.models.text.spelling import Spelling, as_written
 from mams_patches.mplug2 import data
 from mams_patches.mplug2.adapter import MEMORY, Generator, MPlug2Adapter
 from mams_patches.mplug2.fast.decoder import CachedDecoder
@@ -40,6 +42,7 @@ class MPlug2Captioner(TrainedCaptioner):
             raise UserError(f"max_length must be above {model.prompt_length}, because the prompt counts towards it")
         self.model, self.config, self.switches, self.read = model, config, switches, read
         self.adapter = MPlug2Adapter(model, self._search, probe_with_caption=switches.probe_text == "caption")
+        self.spelling = Spelling.read(Path(config["text_encoder"]))
         self.training_prompt = model.prompt + (" " if switches.fix_prompt and model.prompt else "")
 
     def take_over_forward(self, hooks: Hooks) -> None:
@@ -94,7 +97,7 @@ class MPlug2Captioner(TrainedCaptioner):
 
     def text(self, caption: list[int]) -> str:
         sentence = re.sub(r"\[(CLS|SEP|PAD)\]", "", self.model.tokenizer.decode(caption))
-        return (sentence.rpartition(self.model.prompt)[2] if self.model.prompt else sentence).strip()
+        return as_written(sentence.rpartition(self.model.prompt)[2] if self.model.prompt else sentence, self.spelling)
 
     def fix_length(self, steps: int) -> None:
         self.model.beam_generator.min_length = self.model.beam_generator.max_length = steps

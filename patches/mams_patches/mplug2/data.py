@@ -19,6 +19,12 @@ from mams_patches.hooks import Hooks
 
 ANNOTATIONS = "train.jsonl"
 _DATA_SETS = "dataset.video_downstream_datasets"
+_PUNCTUATION = str.maketrans("-/", "  ", "!\"#'()*,.:;?~")
+
+
+def without_punctuation(text: str) -> str:
+    """Upstream's data set takes most of it out of a training caption."""
+    return text.translate(_PUNCTUATION)
 
 
 def export_clips(folder: Path, clips: Sequence[Clip]) -> None:

@@ -12,6 +12,7 @@ from mams_patches.scoring.meteor import Meteor
 from mams_patches.scoring.tallies import Tally
 
 METRICS = ("bleu4", "meteor", "rouge_l", "cider")
+FEWEST_VIDEOS_FOR_CIDER = 50
 _PYTHON_METRICS = {"bleu4": tallies.bleu, "rouge_l": tallies.rouge_l, "cider": tallies.cider}
 
 
@@ -24,6 +25,7 @@ class Scores:
     bleu: list[float] = field(default_factory=list)  # BLEU-1 to BLEU-4
     cider_by_id: dict[str, float] = field(default_factory=dict)
     tokenizer: Tokenizer = "ptb"  # the one that ran
+    warnings: list[str] = field(default_factory=list)  # of scores that are computed rightly, and mean little
 
 
 def score(
@@ -78,4 +80,14 @@ def _scores(values: dict[str, float | None], system: dict[str, Tally], corpus: C
         bleu=[100 * value for value in bleu],
         cider_by_id={clip: 100 * value for clip, value in ciders},
         tokenizer=corpus.tokenizer,
+        warnings=_too_few(len(corpus.ids)) if "cider" in system else [],
     )
+
+
+def _too_few(videos: int) -> list[str]:
+    if not 1 < videos < FEWEST_VIDEOS_FOR_CIDER:  # One video has a note.
+        return []
+    return [
+        f"CIDEr means little on only {videos} videos: it weighs words by their rarity across videos, so useless "
+        f"captions can score well. Score {FEWEST_VIDEOS_FOR_CIDER} or more."
+    ]

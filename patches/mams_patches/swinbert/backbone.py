@@ -19,6 +19,7 @@ from mams_patches.injection.flags import flags_for
 from mams_patches.injection.saved import SavedModel, read_overrides
 from mams_patches.injection.script import HOOKS_NAME, loaded_script, run_script
 from mams_patches.models.captioner import TrainedCaptioner
+from mams_patches.models.text.upstream import UpstreamText
 from mams_patches.models.vocabulary import write_vocabulary
 from mams_patches.models.weights import read_weights
 from mams_patches.runs.folder import Run
@@ -55,6 +56,9 @@ class SwinBertBackbone(Backbone[SwinBertSettings]):
 
     def recipe(self, size: str, method: str, dataset: str | None) -> dict[str, Any]:
         return recipe(size, method, dataset)
+
+    def upstream_text(self, settings: SwinBertSettings) -> UpstreamText:
+        return UpstreamText(settings.vocabulary, settings.max_words, own_tokens=2)
 
     def write_assets(
         self, settings: SwinBertSettings, clips: Sequence[Clip], weights: str | None, folder: Path

@@ -19,6 +19,7 @@ from mams_patches.data.prefetch import read_in_batches
 from mams_patches.hooks import Hooks
 from mams_patches.models.cached_search import beam_search
 from mams_patches.models.captioner import TrainedCaptioner
+from mams_patches.models.text.spelling import Spelling, as_written
 from mams_patches.swinbert import compat, export
 from mams_patches.swinbert.adapter import Caption, SwinBertAdapter, generator_inputs
 from mams_patches.swinbert.fast.decoder import CachedDecoder, use_fused_attention
@@ -41,6 +42,7 @@ class SwinBertCaptioner(TrainedCaptioner):
 
     def __init__(self, hooks: Hooks, model: Any, tokenizer: Any, args: Any) -> None:
         self.model, self.tokenizer, self.args = model, tokenizer, args
+        self.spelling = Spelling.read(Path(args.tokenizer_name or args.model_name_or_path))
         self.adapter = SwinBertAdapter(model, args.max_num_frames, self._search)
         self.start, self.end, self.padding, self.mask = tokenizer.convert_tokens_to_ids(
             [tokenizer.cls_token, tokenizer.sep_token, tokenizer.pad_token, tokenizer.mask_token]
@@ -77,7 +79,7 @@ class SwinBertCaptioner(TrainedCaptioner):
         self.args.max_gen_length = min(tokens + 2, self.args.max_gen_length)  # It counts the start and the end.
 
     def text(self, caption: Caption) -> str:
-        return str(self.tokenizer.decode(caption.ids[0], skip_special_tokens=True))
+        return as_written(self.tokenizer.decode(caption.ids[0], skip_special_tokens=True), self.spelling)
 
     @torch.no_grad()
     def fix_length(self, steps: int) -> None:

@@ -20,6 +20,7 @@ from mams_patches.injection.flags import flags_for
 from mams_patches.injection.saved import SavedModel, read_overrides
 from mams_patches.injection.script import HOOKS_NAME, loaded_script, run_script
 from mams_patches.models.captioner import TrainedCaptioner
+from mams_patches.models.text.upstream import UpstreamText
 from mams_patches.models.vocabulary import bert_words
 from mams_patches.models.weights import account_for, read_weights
 from mams_patches.runs.folder import Run
@@ -47,6 +48,9 @@ class UniVLBackbone(Backbone[UniVLSettings]):
 
     def recipe(self, size: str, method: str, dataset: str | None) -> dict[str, Any]:
         return recipe(size, method, dataset)
+
+    def upstream_text(self, settings: UniVLSettings) -> UpstreamText:
+        return UpstreamText(settings.vocabulary, settings.max_words, own_tokens=1, tidies=False)
 
     def write_assets(
         self, settings: UniVLSettings, clips: Sequence[Clip], weights: str | None, folder: Path

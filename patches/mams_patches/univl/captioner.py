@@ -14,6 +14,7 @@ from mams_patches.data.manifest import Clip
 from mams_patches.hooks import Hooks
 from mams_patches.models.cached_search import Rules, beam_search
 from mams_patches.models.captioner import TrainedCaptioner
+from mams_patches.models.text.spelling import Spelling, as_written
 from mams_patches.univl import export
 from mams_patches.univl.adapter import Generator, UniVLAdapter, as_batch
 from mams_patches.univl.fast.decoder import CachedDecoder, use_fused_attention
@@ -30,6 +31,7 @@ class UniVLCaptioner(TrainedCaptioner):
         args = model.task_config
         self.script, self.model, self.settings = script, model, settings
         self.tokenizer = script["BertTokenizer"].from_pretrained(args.bert_model, do_lower_case=args.do_lower_case)
+        self.spelling = Spelling.read(Path(args.bert_model))
         self.adapter = UniVLAdapter(model, self._search)
         self.rules = Rules(beams=5, max_steps=args.max_words, end=self.tokenizer.vocab["[SEP]"])
 
@@ -76,7 +78,7 @@ class UniVLCaptioner(TrainedCaptioner):
     def text(self, caption: list[int]) -> str:
         pieces = self.tokenizer.convert_ids_to_tokens(caption)
         end = next((place for place, piece in enumerate(pieces) if piece in ("[SEP]", "[PAD]")), None)
-        return " ".join(pieces[:end]).replace(" ##", "").strip("#").strip()
+        return as_written(" ".join(pieces[:end]).replace(" ##", "").strip("#"), self.spelling)
 
     @torch.no_grad()
     def fix_length(self, steps: int) -> None:

@@ -67,12 +67,13 @@ def score(
             change = [found.value, f"[{found.low:+.2f}, {found.high:+.2f}]"] if found else [None, ""]
             rows.append([_TITLES[name], scores.values[name], other.values[name], *change])
     lines = [tabulate(rows, header, "plain", floatfmt=("", ".2f", ".2f", "+.2f"), missingval="-")]
-    for note in scores.notes:
+    for note in (*scores.notes, *scores.warnings):
         log.warning(note)
     if ours.small_share is not None:
         lines.append(f"{ours.small_share:.1%} of the clips went to the small module.")
     lines.append(f"Scored {len(clips):,} clips against {scope}.")
     conditions = {"clips": len(clips), "split": split, "tokenizer": scores.tokenizer, "notes": scores.notes}
+    conditions["warnings"] = scores.warnings
     emit(summary(scores, ours) | conditions | comparison, "\n".join(lines), as_json)
 
 

@@ -42,6 +42,7 @@ SETTINGS = {
     "eval_batch_size": 200,
     "learning_rate": 3e-3,
     "epochs": 12,
+    "checkpoint": "last",
 }
 RUNS: dict[str, tuple[str, dict[str, Any]]] = {
     "baseline": ("baseline", {}),

@@ -69,9 +69,13 @@ def prepare_manifest(request: Request) -> Report:
             f"{request.videos} has a folder for each split, but the splits are drawn at random. "
             "To keep them, put the folder in each video's name, as in test/a.mp4."
         )
+    splits = _counts(matched.clips, entries)
+    if "train" in splits and "val" not in splits:
+        cure = "Add videos, or raise --val-share" if annotations.is_drawn else "Give some clips the split `val`"
+        notes.append(f"The val split is empty, so training cannot choose a checkpoint on it. {cure}.")
     for note in notes:
         log.warning("%s", note)
-    return Report(_counts(matched.clips, entries), left_out, notes)
+    return Report(splits, left_out, notes)
 
 
 def _lie_in_split_folders(clips: list[Clip], folder: Path) -> bool:

@@ -1,5 +1,6 @@
 """Making a run folder. It appears whole, or not at all."""
 
+import logging
 import os
 import platform
 import shutil
@@ -10,14 +11,16 @@ from importlib import metadata
 from pathlib import Path
 
 from mams_patches.backbone import load_backbone
-from mams_patches.data.manifest import Clip
+from mams_patches.data.manifest import Clip, read_manifest
 from mams_patches.errors import UserError
 from mams_patches.runs.checkpoints import chosen_checkpoint
 from mams_patches.runs.folder import Run
 from mams_patches.runs.settings import TrainSettings
+from mams_patches.scoring.scores import FEWEST_VIDEOS_FOR_CIDER
 from mams_patches.series.checkouts import upstream, upstream_names
 from mams_tools.runs.planning import Plan, Request
 
+log = logging.getLogger(__name__)
 _PACKAGES = ("mams", "torch", "transformers", "numpy", "av", "safetensors", "deepspeed", "fairscale")
 
 
@@ -27,7 +30,7 @@ def require_unused(out: Path) -> None:
 
 
 def create_run(request: Request, plan: Plan, clips: Sequence[Clip], data_digest: str) -> Run:
-    """`clips` are the training clips."""
+    """`clips` are the training clips. A run without a `data_digest` is only there to be measured."""
     assert request.data is not None
     out, manifest = request.out.resolve(), request.data.resolve()
     backbone = load_backbone(plan.backbone)
@@ -45,6 +48,11 @@ def create_run(request: Request, plan: Plan, clips: Sequence[Clip], data_digest:
         else:
             settings = backbone.write_assets(settings, clips, weights, draft / "assets")
             _require_kept(request, plan.settings, settings, weights)
+        if data_digest:
+            given = [name for name, value in request.settings.items() if value is not None]
+            captions = [caption for clip in clips for caption in clip.captions]
+            settings = backbone.fit_to_captions(settings, captions, draft / "assets", given)
+            _warn_of_val(request.data, settings, given)
         run = Run(
             folder=draft,
             backbone=plan.backbone,
@@ -66,6 +74,21 @@ def create_run(request: Request, plan: Plan, clips: Sequence[Clip], data_digest:
             require_unused(out)
             raise
     return replace(run, folder=out)
+
+
+def _warn_of_val(manifest: Path, settings: TrainSettings, given: Sequence[str]) -> None:
+    count = sum(clip.split == "val" for clip in read_manifest(manifest))
+    if settings.checkpoint == "last":
+        if not count and "checkpoint" not in given:
+            log.warning(
+                f"warning: {manifest} has no val clips, so nothing is chosen on val and the run keeps its last "
+                "checkpoint. Add some, so that no setting has to be chosen on the test split."
+            )
+    elif settings.best_metric == "cider" and count < FEWEST_VIDEOS_FOR_CIDER:
+        log.warning(
+            f"warning: the checkpoint is chosen by CIDEr, which means little on so few val clips ({count}). "
+            f"Give {manifest} {FEWEST_VIDEOS_FOR_CIDER} or more, or --set checkpoint=last."
+        )
 
 
 def _require_kept(request: Request, planned: TrainSettings, fitted: TrainSettings, weights: str | None) -> None:

@@ -114,7 +114,7 @@ def evaluate(
 
     references = {clip.id: clip.captions for clip in clips}
     scores = score(captions, references, metrics, tokenizer)
-    for note in scores.notes:
+    for note in (*scores.notes, *scores.warnings):
         log.warning(note)
     result = {
         "format": METRICS_FORMAT,
@@ -128,6 +128,7 @@ def evaluate(
         "tokenizer": scores.tokenizer,
         "scored": hashlib.sha256(json.dumps([captions, references], sort_keys=True).encode()).hexdigest()[:12],
         "notes": list(scores.notes),
+        "warnings": list(scores.warnings),
     }
     write_json(metrics_file, _with_earlier_metrics(result, metrics_file))
     return result | {"predictions": str(predictions_file)}
