@@ -5,22 +5,9 @@ import pytest
 from PIL import Image
 
 from mams_patches.data.video import BadVideo, Video, is_video, read_frames, sample_frames
-from support.videos import halves, numbered, numbers
+from support.videos import animate, halves, numbered, numbers, save_frames
 
 ANIMATIONS = ["a.webp", "a.avif", "a.png", "a.gif"]
-
-
-def save_frames(folder, names):
-    folder.mkdir(parents=True, exist_ok=True)
-    for name, pixels in zip(names, numbered(len(names)), strict=True):
-        Image.fromarray(pixels).save(folder / name, quality=95)
-    return folder
-
-
-def animate(path, frames, **options):
-    first, *rest = map(Image.fromarray, frames)
-    first.save(path, save_all=True, append_images=rest, lossless=True, quality=100, max_threads=1, **options)
-    return path
 
 
 @pytest.mark.parametrize("pattern", ["frame_{}.jpg", "{}.PNG", "take 2 é ({:03}).webp", "{}_x.bmp"])

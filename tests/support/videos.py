@@ -4,6 +4,7 @@ from fractions import Fraction
 
 import av
 import numpy as np
+from PIL import Image
 
 STEP = 6  # grey levels a frame
 REORDERED = {"qp": "1", "x264-params": "bframes=3:b-adapt=0:keyint=8:scenecut=0"}
@@ -55,3 +56,16 @@ def _add_sound(output, tenths):
         frame.sample_rate, frame.pts, frame.time_base = 16000, 1600 * tenth, Fraction(1, 16000)
         output.mux(stream.encode(frame))
     output.mux(stream.encode(None))
+
+
+def save_frames(folder, names):
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, pixels in zip(names, numbered(len(names)), strict=True):
+        Image.fromarray(pixels).save(folder / name, quality=95)
+    return folder
+
+
+def animate(path, frames, **options):
+    first, *rest = map(Image.fromarray, frames)
+    first.save(path, save_all=True, append_images=rest, lossless=True, quality=100, max_threads=1, **options)
+    return path

@@ -29,7 +29,9 @@ def file_clips(paths: Iterable[Path], passed: PassedOver | None = None) -> list[
         if path.suffix == ".npy":
             clips.append(Clip(str(path), None, (), features=path.absolute()))
         else:
-            clips += [Clip(str(video), None, (), video=video.absolute()) for video in find_videos([path], passed)]
+            for video in find_videos([path], passed):
+                named = video.resolve() if video.name == ".." else video.absolute()  # A sidecar needs a name.
+                clips.append(Clip(str(video), None, (), video=named))
     return clips
 
 

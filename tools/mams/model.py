@@ -13,6 +13,7 @@ from mams.inputs import Video, array_clip, file_clips, is_one_video
 from mams.results import Caption, Made, Skipped
 from mams_patches.data.manifest import Clip
 from mams_patches.data.segments import Cutting
+from mams_patches.data.video import is_frame_folder
 from mams_patches.errors import UserError, exit_status
 from mams_patches.models.options import Decoder, Detail, Loading, Precision, Routing, Wording
 
@@ -55,11 +56,13 @@ class Model:
     @overload
     def caption(self, videos: Iterable[Video], /, **options: Unpack[Options]) -> list[Caption]: ...
     def caption(self, videos: Any, /, **options: Unpack[Options]) -> Caption | list[Caption]:
-        """One caption for a path or an array of frames; a list for a list of them, which may name folders."""
+        """One caption for a file, or a folder or array of frames; a list for a list, which may name any folder."""
         if not is_one_video(videos):
             return list(self.stream(videos, **options))
-        if isinstance(videos, str | os.PathLike) and Path(videos).is_dir():
-            raise UserError(f"{videos} is a folder; put it in a list to get a list of captions")
+        if isinstance(videos, str | os.PathLike):
+            path = Path(os.path.expanduser(videos))  # noqa: PTH111
+            if path.is_dir() and not is_frame_folder(path):
+                raise UserError(f"{videos} is a folder, and not of frames; put it in a list to get a list of captions")
         if options.get("segments") is not None:
             raise UserError("segments give several captions; put the video in a list, or use stream")
         (caption,) = self.stream([videos], **options)

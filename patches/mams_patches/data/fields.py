@@ -17,7 +17,8 @@ COMMON_VIDEO_SUFFIXES = frozenset(
     | {".webm", ".wmv"}
 )
 VIDEO_SUFFIXES = COMMON_VIDEO_SUFFIXES.union(
-    {".3g2", ".asf", ".divx", ".dv", ".f4v", ".m2t", ".m2v", ".mxf", ".ogm", ".qt", ".rm", ".rmvb", ".vob", ".y4m"}
+    {".3g2", ".asf", ".divx", ".dv", ".f4v", ".m2t", ".m2v", ".mxf", ".nut", ".ogm", ".qt", ".rm", ".rmvb"},
+    {".vob", ".y4m"},
 )
 ANIMATION_SUFFIXES = frozenset({".apng", ".avif", ".avifs", ".png", ".webp"})  # most such files are still pictures
 _EXTENSIONS = VIDEO_SUFFIXES | ANIMATION_SUFFIXES | {".npy"}

@@ -15,6 +15,7 @@ from typing import Any
 import filelock
 
 from mams_patches.data.fields import quoted
+from mams_patches.data.video.images import FRAME_SUFFIXES
 from mams_patches.errors import UserError
 
 FORMAT = 1
@@ -90,16 +91,25 @@ def differences(settings: Line, header: Line) -> list[str]:
 
 
 def size_of(video: Path) -> int | None:
+    if os.path.isdir(video):  # noqa: PTH112
+        return sum(size_of(frame) or 0 for frame in _files_of(video))
     return video.stat().st_size if os.path.exists(video) else None  # noqa: PTH110 - It is False where Path's raises.
 
 
 def stamp(videos: Iterable[Path]) -> str:
     """It changes when a video does, or when there is one more or less."""
     digest = hashlib.sha256()
-    for video in videos:
-        size = size_of(video)
-        digest.update(ascii((video.name, size, size and video.stat().st_mtime_ns)).encode())
+    for file in (file for video in videos for file in _files_of(video)):
+        size = size_of(file)
+        digest.update(ascii((file.name, size, size and file.stat().st_mtime_ns)).encode())
     return digest.hexdigest()[:16]
+
+
+def _files_of(video: Path) -> list[Path]:
+    """A folder's own size and time do not change when a frame is replaced."""
+    if not os.path.isdir(video):  # noqa: PTH112
+        return [video]
+    return sorted(file for file in video.iterdir() if file.suffix.lower() in FRAME_SUFFIXES)
 
 
 def lock_at(path: Path) -> filelock.BaseFileLock:

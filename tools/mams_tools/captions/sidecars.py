@@ -7,6 +7,7 @@ from pathlib import Path
 
 from mams.results import Made
 from mams_patches.data.manifest import Clip
+from mams_patches.data.video.finding import without_suffix
 from mams_patches.errors import UserError
 from mams_tools.captions.destination import Destination, Progress, path_of, real_name
 from mams_tools.captions.formats import FORMATS, Row
@@ -18,7 +19,7 @@ log = logging.getLogger(__name__)
 def check_unshared(videos: Iterable[Clip], kind: str) -> None:
     owners: dict[str, str] = {}
     for clip in videos:
-        sidecar = path_of(clip).with_suffix(f".{kind}")
+        sidecar = _sidecar_of(path_of(clip), kind)
         if (owner := owners.setdefault(real_name(sidecar), clip.id)) != clip.id:
             raise _shared(owner, clip.id, sidecar)
 
@@ -26,7 +27,7 @@ def check_unshared(videos: Iterable[Clip], kind: str) -> None:
 class Sidecars(Destination):
     def __init__(self, kind: str, videos: Sequence[Clip], overwrite: bool) -> None:
         super().__init__(videos, overwrite)
-        self.format, self._suffix = FORMATS[kind], f".{kind}"
+        self.format, self._kind = FORMATS[kind], kind
         self._open: dict[str, Journal] = {}  # those of half captioned videos
         self._seen: dict[str, int | None] = {}  # each journal's size, by which another process's writing shows
         for sidecar in map(self._sidecar, self.videos):
@@ -104,7 +105,11 @@ class Sidecars(Destination):
         partial.replace(journal.target)
 
     def _sidecar(self, name: str) -> Path:
-        return self.videos[name].with_suffix(self._suffix)
+        return _sidecar_of(self.videos[name], self._kind)
+
+
+def _sidecar_of(video: Path, kind: str) -> Path:
+    return Path(f"{without_suffix(video)}.{kind}")
 
 
 def _lock_of(journal: Journal) -> Path:

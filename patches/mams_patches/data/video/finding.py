@@ -7,7 +7,8 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from mams_patches.data.fields import VIDEO_SUFFIXES
+from mams_patches.data.fields import VIDEO_SUFFIXES, some_of
+from mams_patches.data.video.images import is_frame_folder, is_video
 from mams_patches.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -25,16 +26,16 @@ class PassedOver:
 
 
 def find_videos(paths: Sequence[Path], passed: PassedOver | None = None) -> list[Path]:
-    """Files as they are given and the videos under each folder, sorted, each once. The rest is added to `passed`."""
+    """Files and folders of frames as given, and the videos under other folders. The rest is added to `passed`."""
     found: list[Path] = []
     passed = passed or PassedOver()
     for path in paths:
         if not path.exists():
             raise UserError(f"{path} does not exist. Give a video file or a folder of videos.")
-        videos = list(_videos_under(path, passed)) if path.is_dir() else [path]
+        videos = _videos_under(path, passed) if path.is_dir() else [path]
         if not videos:
-            endings = f"Their names must end in {', '.join(sorted(VIDEO_SUFFIXES))}."
-            raise UserError(passed.unreadable.get(path, f"{path} holds no videos. {endings}"))
+            cure = f"Give numbered frames, animated pictures, or files that end in {', '.join(sorted(VIDEO_SUFFIXES))}."
+            raise UserError(passed.unreadable.get(path, f"{path} holds no videos. {cure}"))
         found += videos
     return list(dict.fromkeys(found))
 
@@ -43,14 +44,43 @@ def files_under(folder: Path, suffixes: Collection[str]) -> list[Path]:
     return [file for files in _listings(folder, PassedOver()) for file in files if file.suffix.lower() in suffixes]
 
 
-def _videos_under(folder: Path, passed: PassedOver) -> Iterator[Path]:
-    for files in _listings(folder, passed):
-        stems = {file.stem for file in files if file.suffix.lower() in VIDEO_SUFFIXES}
-        for file in files:
-            if (suffix := file.suffix.lower()) in VIDEO_SUFFIXES:
-                yield file
-            elif not (suffix in SIDECAR_SUFFIXES and file.stem in stems):
-                passed.unknown_types[suffix] += 1
+def without_suffix(video: Path) -> Path:
+    """What a sidecar is named after. A dot in a folder's name starts no extension."""
+    return video if video.is_dir() else video.with_suffix("")
+
+
+def _videos_under(folder: Path, passed: PassedOver) -> list[Path]:
+    if is_frame_folder(folder):
+        return [folder]
+    videos: list[Path] = []
+    frame_folders: set[Path] = set()
+    listings = [files for files in _listings(folder, passed) if files]
+    for files in listings:
+        if not frame_folders.isdisjoint(files[0].parents):
+            continue
+        if is_frame_folder(files[0].parent):
+            frame_folders.add(files[0].parent)
+        else:
+            videos += _videos_among(files)
+    # Beside video files, numbered pictures are more often their thumbnails or frames, or photos.
+    if frame_folders and any(video.suffix.lower() in VIDEO_SUFFIXES for video in videos):
+        names = some_of(sorted(map(str, frame_folders)))
+        log.warning("warning: folders of pictures among video files are passed over unless you name them: %s", names)
+        frame_folders = set()
+    taken = {*videos, *frame_folders}
+    stems = set(map(without_suffix, taken))
+    for file in (file for files in listings if frame_folders.isdisjoint(files[0].parents) for file in files):
+        if file not in taken and not (file.suffix.lower() in SIDECAR_SUFFIXES and file.with_suffix("") in stems):
+            passed.unknown_types[file.suffix.lower()] += 1
+    return [*videos, *sorted(frame_folders)]
+
+
+def _videos_among(files: Sequence[Path]) -> list[Path]:
+    """`a.webp` beside `a.mp4` is its preview."""
+    stems = {file.stem for file in files if file.suffix.lower() in VIDEO_SUFFIXES}
+    return [
+        file for file in files if file.suffix.lower() in VIDEO_SUFFIXES or (file.stem not in stems and is_video(file))
+    ]
 
 
 def _listings(folder: Path, passed: PassedOver) -> Iterator[list[Path]]:
