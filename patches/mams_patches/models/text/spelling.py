@@ -91,9 +91,8 @@ class Spelling:
 
 
 def as_written(text: str, spelling: Spelling | None) -> str:
-    """A BERT tokenizer's decoded `text` as a caption."""
-    text = without_reserved(text)
-    return text if spelling is None else spelling.restore(text.removeprefix("##"))
+    """A BERT tokenizer's decoded `text` as a caption. Without a spelling it stays as upstream scores it."""
+    return text.strip() if spelling is None else spelling.restore(without_reserved(text).removeprefix("##"))
 
 
 def _commonest(forms: Counter[str]) -> str:
