@@ -115,7 +115,7 @@ def evaluate(
 
     references = {clip.id: clip.captions for clip in clips}
     scores = score(captions, references, metrics, tokenizer)
-    for note in scores.notes:
+    for note in (*scores.notes, *scores.warnings):
         log.warning(note)
     result = {
         "format": METRICS_FORMAT,
@@ -129,6 +129,7 @@ def evaluate(
         "tokenizer": scores.tokenizer,
         "scored": scored_digest(captions, references),
         "notes": list(scores.notes),
+        "warnings": list(scores.warnings),
     }
     write_json(metrics_file, _with_earlier_metrics(result, metrics_file))
     return result | {"predictions": str(predictions_file)}
