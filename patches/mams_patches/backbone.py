@@ -26,6 +26,7 @@ from mams_patches.models.captioner import TrainedCaptioner
 from mams_patches.models.options import Loading
 from mams_patches.models.text.upstream import UpstreamText
 from mams_patches.models.weights import load_exactly
+from mams_patches.runs.checksums import verify, verify_word_count
 from mams_patches.runs.folder import Run
 from mams_patches.runs.settings import TrainSettings
 from mams_patches.scoring.corpus import Tokenizer
@@ -71,6 +72,15 @@ class Backbone(ABC, Generic[SettingsT]):
     @abstractmethod
     def open(self, run: Run, checkout: Path | None) -> AbstractContextManager[TrainedCaptioner]:
         """Build the run's model on this rank's device. The caller loads its weights."""
+
+    def asset_files(self, settings: SettingsT) -> list[str]:
+        """What `write_assets` wrote in release 0.1, whose runs do not list their assets."""
+        return []
+
+    def verify_assets(self, run: Run) -> None:
+        verify(run.assets, run.checksums or self.asset_files(self.settings(run)), run.checksums)
+        if not run.checksums and run.weights is None:  # A published model may have more rows than words.
+            verify_word_count(run.assets)
 
     def check(self, settings: SettingsT, config: MamsConfig | None) -> None:
         """Refuse settings that cannot work with this method."""

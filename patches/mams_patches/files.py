@@ -2,8 +2,9 @@
 
 import json
 import os
+import shlex
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +17,43 @@ def atomic_path(target: Path) -> Iterator[Path]:
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
     try:
-        yield partial
-        with partial.open("rb+") as written:
-            os.fsync(written.fileno())
-        partial.replace(target)
+        with failures_at(target, in_place_of=partial):
+            partial.touch()
+            usual = partial.stat().st_mode
+            yield partial
+            if partial.stat().st_mode != usual:  # safetensors puts a private file in its place, whatever the umask.
+                partial.chmod(usual)
+            with partial.open("rb+") as written:
+                os.fsync(written.fileno())
+            partial.replace(target)
     finally:
-        partial.unlink(missing_ok=True)
+        with suppress(OSError):  # A read-only disk refuses even where there is nothing to remove.
+            partial.unlink()
+
+
+@contextmanager
+def failures_at(path: Path, in_place_of: Path | None = None) -> Iterator[None]:
+    """The system names no file when a write fails, as on a full disk. Such an error then names `path`."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno and error.filename in (None, str(in_place_of)):
+            error.filename = str(path)
+        raise
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """For a file that was stored, so that neither its loss nor its permissions are taken for damage."""
+    try:
+        yield
+    except FileNotFoundError:
+        raise UserError(f"{path} is missing") from None
+    except PermissionError:
+        # A folder that may not be entered hides all that is in it.
+        path = next(each for each in (path, *path.parents) if os.path.lexists(each))
+        cure = f"chmod {'-R a+rX' if os.path.isdir(path) else 'a+r'} {shlex.quote(str(path))}"  # noqa: PTH112
+        raise UserError(f"this account may not read {path}; its owner can allow that with `{cure}`") from None
 
 
 def write_text(target: Path, text: str) -> None:
@@ -40,10 +72,9 @@ def write_json_lines(target: Path, rows: Iterable[Mapping[str, Any]]) -> None:
 def read_record(path: Path, newest_format: int) -> dict[str, Any]:
     """One of our JSON files, each of which states its `format`."""
     try:
-        record = json.loads(path.read_bytes())
+        with reading(path):
+            record = json.loads(path.read_bytes())
         is_newer = record["format"] > newest_format
-    except FileNotFoundError:
-        raise UserError(f"{path} is missing") from None
     except (ValueError, KeyError, TypeError) as error:
         raise UserError(f"{path} is damaged: {type(error).__name__}: {error}") from None
     if is_newer:
@@ -54,3 +85,11 @@ def read_record(path: Path, newest_format: int) -> dict[str, Any]:
 def cache_dir() -> Path:
     """Where files that can be made again are kept."""
     return Path(os.environ.get("MAMS_CACHE_DIR") or "~/.cache/mams").expanduser()
+
+
+def can_write_in(folder: Path) -> bool:
+    """It is made if it can be."""
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+        return os.access(folder, os.W_OK | os.X_OK)
+    return False

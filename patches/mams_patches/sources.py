@@ -23,7 +23,7 @@ from mams_patches.data.frame_cache import for_each_video
 from mams_patches.data.manifest import Clip, read_manifest
 from mams_patches.data.segments import Reel
 from mams_patches.data.video import Frames, Sample
-from mams_patches.errors import UserError
+from mams_patches.errors import UserError, memory_cure
 from mams_patches.injection.saved import METHOD_FIELDS, SavedModel
 from mams_patches.models.calibration import calibrate_stopped_run
 from mams_patches.models.captioner import Captioner, TrainedCaptioner
@@ -33,7 +33,8 @@ from mams_patches.models.precision import choose_device, computing_in, run_preci
 from mams_patches.models.source import Pretrained, Source
 from mams_patches.models.weights import load_exactly
 from mams_patches.runs.checkpoints import Checkpoint, chosen_checkpoint, is_finished
-from mams_patches.runs.folder import EXPORTED, RECORD, Run, is_run, open_run
+from mams_patches.runs.folder import EXPORTED, Run, open_run
+from mams_patches.runs.layout import RECORD, is_run
 from mams_patches.runs.settings import EngineSettings
 from mams_patches.series.checkouts import patched_checkout, upstream_names
 
@@ -45,7 +46,7 @@ def find_source(name: str | None, loading: Loading) -> Source:
     """Without a name, the default pretrained model."""
     # Upstream's commands may name a checkpoint by the folder that holds its model.bin.
     for path in (Path(name), Path(name, "model.bin")) if name is not None else ():
-        if path.is_file():
+        if os.path.isfile(path):  # noqa: PTH113 - It is False where Path's raises.
             return ScriptSource(path, loading)
     if loading.settings:
         raise UserError("only a checkpoint file of an upstream script takes settings; leave out --set")
@@ -96,13 +97,17 @@ class TrainedSource(Source):
     @abstractmethod
     def _load_weights(self, captioner: TrainedCaptioner) -> None: ...
 
+    def _memory_cure(self) -> str:
+        return f"lower --beams, or eval_batch_size from {self.batch_size} with --set"
+
     @contextlib.contextmanager
     def open(self) -> Iterator[Captioner]:
         if self._kept is not None:
-            yield self._kept
+            with memory_cure(self._memory_cure()):
+                yield self._kept
             return
         device = choose_device(self.loading.device)
-        with contextlib.ExitStack() as stack:
+        with memory_cure(self._memory_cure()), contextlib.ExitStack() as stack:
             if self._checkout is not None and not torch.distributed.is_initialized():
                 ranks.start_process_group()  # Upstream's scripts ask for their rank.
                 stack.callback(torch.distributed.destroy_process_group)
@@ -142,6 +147,8 @@ class RunSource(TrainedSource):
     ) -> None:
         loading, self.checkpoint = loading or Loading(), checkpoint or chosen_checkpoint(run)
         backbone = load_backbone(run.backbone)
+        backbone.verify_assets(run)
+        self.checkpoint.verify()
         super().__init__(run, loading, name or str(run.folder), backbone, checkout_for(run.backbone, loading.checkout))
         if not is_finished(run):
             log.warning("warning: %s has not finished training; using step %d", run.folder, self.checkpoint.step)
@@ -152,6 +159,9 @@ class RunSource(TrainedSource):
 
     def _load_weights(self, captioner: TrainedCaptioner) -> None:
         load_exactly(captioner.model, self.checkpoint.weights)
+
+    def _memory_cure(self) -> str:
+        return f"lower --beams, or eval_batch_size from {self.batch_size} in {self.run.folder / RECORD}"
 
     def prepare(self, captioner: Captioner, clips: Sequence[Clip], routing: Routing, wording: Wording) -> None:
         super().prepare(captioner, clips, routing, wording)

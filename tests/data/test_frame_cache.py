@@ -1,5 +1,6 @@
 import hashlib
 import os
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -10,6 +11,7 @@ from mams_patches.data.frame_cache import FrameCache, check_videos
 from mams_patches.data.manifest import Clip
 from mams_patches.data.video import BadVideo, write_video
 from mams_patches.errors import UserError
+from support.faults import file_size_limit
 
 
 def flat(levels):
@@ -89,10 +91,24 @@ def test_bad_videos_stop_the_work_unless_skipped(cache, clips, cached, caplog):
     assert "1.mp4" in caplog.text and "4.mp4" in caplog.text
 
 
-def test_cache_that_cannot_be_written_is_not_a_bad_video(cache, clips):
+def test_cache_that_cannot_be_written_is_done_without(cache, clips, caplog):
     cache.folder.write_text("a file")
-    with pytest.raises(UserError, match="cannot write to the frame cache"):
+    assert cache.fill(clips, 1, skip_bad=True) == [] and "cannot write to the frame cache" in caplog.text
+    assert levels(cache.read(clips[0])) == [0, 10, 20, 30]
+
+
+def test_full_cache_is_not_a_bad_video(cache, clips):
+    with file_size_limit(100), pytest.raises(UserError, match="cannot write to the frame cache"):
         cache.fill(clips, 1, skip_bad=True)
+
+
+def test_frames_that_would_fill_the_disk_are_refused_but_cached_ones_need_no_room(cache, clips, monkeypatch):
+    small, usage = FrameCache(cache.folder, 4, 8), shutil.disk_usage(".")
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage._replace(free=2 * 4 * 8 * 8 * 3))
+    with pytest.raises(UserError, match="frames=4 needs"):
+        small.fill(clips[:3], 1, skip_bad=False)
+    assert not entries(cache)
+    assert small.fill(clips[:2], 1, skip_bad=False) == small.fill(clips[:4], 1, skip_bad=False) == []
 
 
 def test_frame_that_changes_in_its_folder_is_not_served_stale(cache, tmp_path):

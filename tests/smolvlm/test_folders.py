@@ -4,7 +4,6 @@ import gc
 import json
 import os
 import random
-import resource
 import shutil
 import subprocess
 import sys
@@ -21,6 +20,7 @@ from mams_patches.data.video import write_video
 from mams_patches.smolvlm.captioner import SmolVlmCaptioner
 from mams_tools.captions.report import Report
 from support.commands import Page, refusal
+from support.faults import file_size_limit
 
 
 @pytest.fixture
@@ -96,12 +96,8 @@ def test_an_interrupted_run_under_a_budget_ends_as_an_unbroken_one(command, chos
 
 def test_a_full_disk_gets_one_line_and_loses_nothing(command, chosen, clips):
     arguments = ("caption", clips, *chosen, "--out", out := clips / "out.jsonl")
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (1800, limits[1]))
-    try:
+    with file_size_limit(1800):
         assert f"cannot write {out}: File too large" in refusal(command, *arguments)
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert 0 < len(before := rows(out)) < 4
     command(*arguments)
     assert rows(out)[: len(before)] == before

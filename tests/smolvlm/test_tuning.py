@@ -23,7 +23,7 @@ from mams_patches.sources import RunSource
 from mams_patches.training.run_trainer import RunTrainer
 from mams_tools.export.folder import export
 from mams_tools.runs.launch import run_on_ranks
-from support import runs
+from support import faults, runs
 from support.backbones import Micro
 from support.engine_cases import run_case, run_cases
 
@@ -252,3 +252,17 @@ def test_two_ranks_that_route_differently_match_one_process_under_each_engine(fo
     for name in engines:
         found = torch.load(tmp_path / name, weights_only=False)["update"]
         assert (found - expected).norm() <= 1e-4 * expected.norm(), name
+
+
+@pytest.mark.parametrize(
+    "needed", [faults.is_needed_to_caption, pytest.param(faults.is_needed_to_resume, marks=pytest.mark.slow)]
+)
+def test_each_damaged_file_of_a_run_is_named(command, folder, data, videos, tmp_path, needed):
+    run = runs.killed(1, MICRO, data, tmp_path / "run", "mams-glance", str(folder), steps=2, save_every=1).folder
+
+    def use():
+        if needed is faults.is_needed_to_resume:
+            command("train", "--resume", "--out", run)
+        return command("caption", run, videos["two"], "--max-tokens", 3)
+
+    faults.assert_each_file_is_named_or_not_needed(run, use, needed)

@@ -2,6 +2,7 @@
 
 from contextlib import contextmanager
 
+import pytest
 import torch
 
 from mams_patches.hooks import Hooks
@@ -9,6 +10,7 @@ from mams_patches.models.weights import read_weights
 from mams_patches.runs.checkpoints import chosen_checkpoint
 from mams_patches.runs.folder import open_run
 from mams_patches.sources import RunSource
+from mams_patches.training.run_trainer import RunTrainer
 from mams_tools.runs import evaluation, training
 from mams_tools.runs.planning import Request
 
@@ -59,3 +61,16 @@ def hidden(folder):
 
 def files_that_name(path, folder):
     return [file for file in folder.rglob("*") if file.is_file() and bytes(path) + b"/" in file.read_bytes()]
+def killed(after, *arguments, **settings):
+    """A run whose training ended at once, in step `after` + 1."""
+
+    def die(original, trainer, *rest):
+        if trainer.update > after:
+            raise SystemExit(137)
+        original(trainer, *rest)
+
+    made = request(*arguments, **settings)
+    with Hooks() as hooks, pytest.raises(SystemExit):
+        hooks.wrap(RunTrainer, "_after_update", die)
+        training.train(made)
+    return open_run(made.out)

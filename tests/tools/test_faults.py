@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import sys
 import time
@@ -110,7 +111,7 @@ def test_a_failed_write_stops_all_ranks_with_the_cause(endless, tmp_path):
     process, rank_processes = endless(nproc=2)
     rank_processes[1].rlimit(psutil.RLIMIT_FSIZE, (100_000, 100_000))  # Writes fail part way, as on a full disk.
     assert process.wait(120) == 1
-    assert "mams: rank 1: [Errno 27] File too large" in last_line(tmp_path)
+    assert re.search(r"mams: rank 1: /.*/rank-1\.pt: File too large", last_line(tmp_path))
     assert_last_checkpoint_works(tmp_path)
 
 

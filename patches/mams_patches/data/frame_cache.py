@@ -1,7 +1,10 @@
 """Decoding each clip once, ahead of training."""
 
+import contextlib
 import hashlib
 import logging
+import os
+import shutil
 import threading
 import zipfile
 from collections.abc import Callable, Iterable
@@ -15,12 +18,13 @@ from mams_patches.data.manifest import Clip
 from mams_patches.data.video import BadVideo, Frames, frame_files, read_frames
 from mams_patches.data.video.container import identity_of
 from mams_patches.errors import UserError
-from mams_patches.files import atomic_path
+from mams_patches.files import atomic_path, can_write_in
 
 log = logging.getLogger(__name__)
 
 _READER_VERSION = 2  # raise it when the reader would give other pixels for the same file
 _CHECKED_FRAMES, _CHECKED_SIZE = 4, 16
+_ELSEWHERE = "point MAMS_CACHE_DIR elsewhere, or --set cache_frames=false"
 _NAMED = 10  # bad videos that get a line of their own; the caller gives the count
 
 
@@ -32,14 +36,20 @@ class FrameCache:
 
     def fill(self, clips: Iterable[Clip], workers: int, skip_bad: bool) -> list[Clip]:
         """Decode the clips that are not cached yet. Returns the bad ones, or raises BadVideo unless `skip_bad`."""
-
+        clips, is_writable = list(clips), can_write_in(self.folder)
+        if is_writable:
+            self._require_room(clips)
+        else:
+            log.warning("warning: cannot write to the frame cache %s, so frames are decoded anew", self.folder)
         locks: dict[Path, threading.Lock] = {}  # clips may share a video, and so an entry
 
         def store_if_missing(clip: Clip) -> None:
             entry = self._entry(clip)
             with locks.setdefault(entry, threading.Lock()):
-                if not entry.exists():
-                    self._decode_and_store(clip, entry)
+                if not os.path.exists(entry):  # noqa: PTH110 - It is False where Path's raises.
+                    frames = self._decode(clip)
+                    if is_writable:
+                        self._store(frames, entry)
 
         return for_each_video(store_if_missing, clips, workers, skip_bad, "Decoding")
 
@@ -49,22 +59,41 @@ class FrameCache:
             with entry.open("rb") as file, np.load(file) as stored:
                 return Frames(stored["pixels"], stored["times"])
         except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):  # absent or damaged
-            return self._decode_and_store(clip, entry)
+            frames = self._decode(clip)
+        with contextlib.suppress(UserError):
+            self._store(frames, entry)
+        return frames
+
+    def _require_room(self, clips: list[Clip]) -> None:
+        """Frames that keep their video's size cannot be counted beforehand."""
+        each, free = self.count * 3 * (self.size or 0) ** 2, shutil.disk_usage(self.folder).free
+        if each * len(clips) <= free:
+            return
+        entries = set()
+        for clip in clips:
+            with contextlib.suppress(BadVideo):
+                entries.add(self._entry(clip))
+        if (needed := each * sum(not entry.exists() for entry in entries)) > free:
+            raise UserError(
+                f"frames={self.count} needs {needed / 1e9:.3g} GB more in {self.folder}, which has {free / 1e9:.3g} GB "
+                f"free; lower frames, {_ELSEWHERE}"
+            )
 
     def _entry(self, clip: Clip) -> Path:
         key = content_key(clip, self.count, self.size)
         return self.folder / key[:2] / f"{key}.npz"
 
-    def _decode_and_store(self, clip: Clip, entry: Path) -> Frames:
-        frames = read_frames(video_of(clip), self.count, size=self.size, start=clip.start, end=clip.end)
+    def _decode(self, clip: Clip) -> Frames:
+        return read_frames(video_of(clip), self.count, size=self.size, start=clip.start, end=clip.end)
+
+    def _store(self, frames: Frames, entry: Path) -> None:
         try:
             with atomic_path(entry) as partial, partial.open("wb") as file:
                 np.savez(file, pixels=frames.pixels, times=frames.times)
         except OSError as error:
             raise UserError(
-                f"cannot write to the frame cache {self.folder}: {error.strerror}. Make room or use another folder."
+                f"cannot write to the frame cache {self.folder}: {error.strerror}; make room, {_ELSEWHERE}"
             ) from None
-        return frames
 
 
 def check_videos(clips: Iterable[Clip], workers: int, skip_bad: bool) -> list[Clip]:

@@ -7,4 +7,5 @@ MAX_ARCHIVE_MEMBERS = 10_000
 MAX_LINE_CHARACTERS = 4 * MIB  # formats with a record a line; a JSON document may be one line of any length
 MAX_CAPTION_CHARACTERS = 10_000  # ROUGE-L and METEOR take time quadratic in it
 MAX_JSON_DEPTH = 64
+MAX_FRAMES = 1024  # that a new run samples from each video
 MAX_FRAME_PIXELS = 8192 * 8192

@@ -4,6 +4,7 @@ import argparse
 import fnmatch
 import json
 import logging
+import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -16,8 +17,8 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from mams_core import Mams
-from mams_patches.errors import UserError
-from mams_patches.files import atomic_path
+from mams_patches.errors import UserError, lacks_memory
+from mams_patches.files import atomic_path, reading
 
 MAMS_PREFIX = "mams."
 log = logging.getLogger(__name__)
@@ -47,13 +48,28 @@ def save_weights(state: Mapping[str, Tensor], path: Path) -> None:
         try:
             save_file(tensors, partial, metadata={"format": "pt", "aliases": json.dumps(aliases)})
         except SafetensorError as error:
+            if number := re.search(r"os error (\d+)", str(error)):
+                raise OSError(int(number[1]), os.strerror(int(number[1]))) from error
             raise OSError(f"cannot write {path}: {error}") from error
+
+
+def save_with_torch(value: object, path: Path) -> None:
+    with atomic_path(path) as partial, partial.open("wb") as file:
+        try:
+            torch.save(value, file)
+        except RuntimeError as error:
+            # torch reports a failed write as a mismatch of positions, with the real cause behind it.
+            if isinstance(error.__context__, OSError):
+                raise error.__context__ from None
+            raise
 
 
 def read_weights(path: Path) -> dict[str, Tensor]:
     """Read safetensors, or a torch checkpoint without running any code in it. Only tensors and dicts are kept."""
-    if not path.is_file():
-        raise UserError(f"{path}: no such weights file")
+    with reading(path):
+        if not path.is_file():
+            raise UserError(f"{path}: no such weights file")
+        path.open("rb").close()  # safetensors would hide why it cannot.
     try:
         if path.suffix != ".safetensors":
             callers = torch.serialization.get_safe_globals()  # The block would take these away as it ends.
@@ -65,6 +81,8 @@ def read_weights(path: Path) -> dict[str, Tensor]:
                 aliases = json.loads((stored.metadata() or {}).get("aliases", "{}"))
             state.update({name: state[owner] for name, owner in aliases.items()})
     except Exception as error:  # The unpickler raises whatever the damaged bytes lead it to.
+        if lacks_memory(error):
+            raise
         if refused := re.search(r"GLOBAL ([\w.]+)", str(error)):
             raise UserError(
                 f"{path} holds more than tensors: a {refused[1]}, and reading that could run code. "

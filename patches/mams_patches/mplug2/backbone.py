@@ -58,6 +58,9 @@ class MPlug2Backbone(Backbone[MPlug2Settings]):
         write_vocabulary(folder / configuration.VOCABULARY, settings.vocabulary, texts, settings.vocabulary_words)
         return settings
 
+    def asset_files(self, settings: MPlug2Settings) -> list[str]:
+        return [configuration.VOCABULARY]
+
     def frame_size(self, settings: MPlug2Settings) -> int | None:
         return settings.read_size
 

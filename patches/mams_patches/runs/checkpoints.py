@@ -3,17 +3,19 @@
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from typing import Self
 
 from mams_patches import ranks
 from mams_patches.errors import UserError
-from mams_patches.files import read_record, write_json
-from mams_patches.runs.folder import Run
+from mams_patches.files import read_record, reading, write_json
+from mams_patches.runs.checksums import Checksums, checksums_of, verify
+from mams_patches.runs.folder import Run, parse_record
+from mams_patches.runs.layout import CHECKPOINT_RECORD
 
 FORMAT = 1
 WEIGHTS = "model.safetensors"
-_RECORD = "checkpoint.json"
 
 
 @dataclass(frozen=True)
@@ -22,21 +24,37 @@ class Checkpoint:
     step: int
     val_score: float | None
     final: bool
+    checksums: Checksums = field(default_factory=dict)
 
     @property
     def weights(self) -> Path:
         return self.folder / WEIGHTS
 
+    def with_checksums(self) -> Self:
+        """Of the files in its folder as they are now."""
+        files = (path for path in self.folder.glob("[!.]*") if path.name != CHECKPOINT_RECORD)
+        return replace(self, checksums=checksums_of(self.folder, files))
 
-def rank_file(folder: Path) -> Path:
-    """This rank's optimiser, schedule and random generators."""
-    return folder / f"rank-{ranks.rank()}.pt"
+    def save(self) -> None:
+        record = {name: value for name, value in asdict(self).items() if name != "folder"}
+        write_json(self.folder / CHECKPOINT_RECORD, {"format": FORMAT, **record})
+
+    def verify(self, rank_count: int = 0) -> None:
+        """The weights, and the states of so many ranks."""
+        verify(self.folder, [WEIGHTS, *(rank_file(Path(), rank).name for rank in range(rank_count))], self.checksums)
+
+
+def rank_file(folder: Path, rank: int | None = None) -> Path:
+    """A rank's optimiser, schedule and random generators; by default this one's."""
+    return folder / f"rank-{ranks.rank() if rank is None else rank}.pt"
 
 
 def list_checkpoints(run: Run) -> list[Checkpoint]:
     """Oldest first."""
-    records = {folder: read_record(folder / _RECORD, FORMAT) for folder in sorted(run.checkpoints.glob("step-*"))}
-    return [Checkpoint(folder, each["step"], each["val_score"], each["final"]) for folder, each in records.items()]
+    with reading(run.checkpoints):  # Not `glob`, to which a folder that may not be read is empty.
+        folders = sorted(run.checkpoints.iterdir()) if run.checkpoints.exists() else []
+    records = (folder / CHECKPOINT_RECORD for folder in folders if folder.name.startswith("step-"))
+    return [parse_record(Checkpoint, read_record(path, FORMAT) | {"folder": path.parent}, path) for path in records]
 
 
 def is_finished(run: Run) -> bool:
@@ -64,7 +82,7 @@ def new_checkpoint(run: Run, step: int, val_score: float | None, final: bool) ->
         yield partial
         ranks.gather(None)
         if ranks.rank() == 0:
-            write_json(partial / _RECORD, {"format": FORMAT, "step": step, "val_score": val_score, "final": final})
+            Checkpoint(partial, step, val_score, final).with_checksums().save()
             partial.rename(run.checkpoints / f"step-{step:09d}")
             prune(run)
     except OSError:
@@ -73,11 +91,16 @@ def new_checkpoint(run: Run, step: int, val_score: float | None, final: bool) ->
     ranks.gather(None)
 
 
-def amend(run: Run, checkpoint: Checkpoint) -> None:
-    """Record the score of a checkpoint that was saved without one, and whether it ends the run."""
-    record = {"format": FORMAT, "step": checkpoint.step, "val_score": checkpoint.val_score, "final": checkpoint.final}
-    write_json(checkpoint.folder / _RECORD, record)
-    if checkpoint.final:
+@contextmanager
+def amended(run: Run, checkpoint: Checkpoint, val_score: float | None, final: bool) -> Iterator[Path]:
+    """Yield the weights of a checkpoint that a stop left unmeasured, to be replaced; then record the rest."""
+    # Until then the weights have no checksum, so that a crash in between does not make them look damaged.
+    others = {name: value for name, value in checkpoint.checksums.items() if name != WEIGHTS}
+    replace(checkpoint, checksums=others).save()
+    yield checkpoint.weights
+    checksums = others | checksums_of(checkpoint.folder, [checkpoint.weights])
+    replace(checkpoint, val_score=val_score, final=final, checksums=checksums).save()
+    if final:
         for state in list(checkpoint.folder.glob("rank-*.pt")):
             state.unlink()
     prune(run)

@@ -2,20 +2,23 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self, TypeVar
 
 import filelock
+from pydantic import TypeAdapter, ValidationError
 
 from mams_core import MamsConfig
 from mams_patches.errors import UserError
 from mams_patches.files import read_record, write_json
+from mams_patches.runs.checksums import Checksums, checksums_of
+from mams_patches.runs.layout import RECORD, is_run
 
 FORMAT = 1
-RECORD = "run.json"
 EXPORTED = "mams"
 """The `model_type` in the config.json of a run that `mams export` wrote."""
+RecordT = TypeVar("RecordT")
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,8 @@ class Run:
     data_digest: str
     upstream_commit: str | None
     versions: dict[str, str]
+    checksums: Checksums = field(default_factory=dict)
+    """Of the files in `assets`."""
 
     @property
     def assets(self) -> Path:
@@ -61,6 +66,10 @@ class Run:
                 return found
         raise UserError(f"the run's manifest is no longer at {self.manifests[-1]}; give its place with --data")
 
+    def with_checksums(self) -> Self:
+        """Of the assets as they are now."""
+        return replace(self, checksums=checksums_of(self.assets, self.assets.rglob("*")))
+
     def save(self) -> None:
         record = {name: value for name, value in asdict(self).items() if name != "folder"}
         write_json(self.folder / RECORD, {"format": FORMAT, **record})
@@ -71,22 +80,29 @@ class Run:
         try:
             lock = filelock.FileLock(self.folder / ".lock").acquire(timeout=7)
         except filelock.Timeout:
-            raise UserError(f"another process is training {self.folder}; wait for it, or use another --out") from None
+            raise self._taken() from None
         with lock:
+            if open_run(self.folder) != self:  # A run without a checkpoint can be replaced.
+                raise self._taken()
             yield
 
-
-def is_run(folder: Path) -> bool:
-    return (folder / RECORD).is_file()
+    def _taken(self) -> UserError:
+        return UserError(f"another process is training {self.folder}; wait for it, or use another --out")
 
 
 def open_run(folder: Path) -> Run:
     if not is_run(folder):
         raise UserError(f"{folder} is not a run: it has no {RECORD}. `mams train --out` makes one")
     record = read_record(folder / RECORD, FORMAT)
+    run = parse_record(Run, record | {"folder": folder.resolve(), "mams": None}, folder / RECORD)
+    if not isinstance(method := record.get("mams", ""), dict | None):
+        raise UserError(f"{folder / RECORD} is damaged: its `mams` is not an object")
+    return run if method is None else replace(run, mams=MamsConfig().updated(**method))
+
+
+def parse_record(kind: type[RecordT], values: dict[str, Any], path: Path) -> RecordT:
     try:
-        values = {field.name: record[field.name] for field in fields(Run) if field.name != "folder"}
-    except KeyError as error:
-        raise UserError(f"{folder / RECORD} is damaged: it has no {error}") from None
-    values["mams"] = None if record["mams"] is None else MamsConfig().updated(**record["mams"])
-    return Run(folder=folder.resolve(), **values)
+        return TypeAdapter(kind).validate_python(values)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise UserError(f"{path} is damaged: {first['loc'][0]}: {first['msg'].lower()}") from None

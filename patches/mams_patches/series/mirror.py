@@ -1,17 +1,20 @@
 """A patched copy of a checkout in the cache. Source is copied; data and weights are linked."""
 
+import atexit
+import functools
 import hashlib
 import logging
 import os
 import shutil
+import tempfile
 from collections import deque
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from mams_patches.errors import UserError
-from mams_patches.files import cache_dir
 from mams_patches.series.locking import hold_cache, working_in
+from mams_patches.files import cache_dir, can_write_in
 from mams_patches.series.patchfile import render
 from mams_patches.series.patching import apply_series, patch_status
 from mams_patches.series.record import RECORD
@@ -42,11 +45,13 @@ def patched_copy(found: Survey) -> Path:
     identity = ascii((str(found.checkout), [render(patch) for patch in found.series.values()], items))
     copy = _store() / f"{found.upstream.folder}-{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
     hold_cache()
-    with working_in(_store(), create=True):
+    if not can_write_in(copy.parent) and not _is_intact(copy, found, items):
+        copy = _temporary_store() / copy.name
+    with working_in(copy.parent, create=True):
         if not _is_intact(copy, found, items):
             log.info("Patching a copy of %s in %s", found.checkout, copy)
             # One name for every build, so that the next one clears what a killed one left.
-            partial = _store() / ".partial"
+            partial = copy.with_name(".partial")
             shutil.rmtree(partial, ignore_errors=True)
             _build(partial, found.checkout, items)
             apply_series(found.upstream.name, partial)
@@ -57,6 +62,14 @@ def patched_copy(found: Survey) -> Path:
 
 def _store() -> Path:
     return cache_dir().resolve() / "patched"
+
+
+@functools.cache
+def _temporary_store() -> Path:
+    """It stands in for a cache that cannot be written, until this process ends."""
+    folder = Path(tempfile.mkdtemp(prefix="mams-patched-")).resolve()
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder
 
 
 def _walk(checkout: Path, folder: Path, targets: Collection[Path]) -> Iterator[Item]:

@@ -37,6 +37,9 @@ class Footage:
     @functools.cached_property
     def seconds(self) -> Tensor:
         """Each frame's time, then the duration, in whole seconds. A segment counts as a whole video."""
+        return self._seconds()
+
+    def _seconds(self) -> Tensor:
         start, end = self.sample.segment
         return torch.from_numpy(np.maximum(np.append(self.sample.times, end) - start, 0).round(3)).long()
 

@@ -79,6 +79,9 @@ class SwinBertBackbone(Backbone[SwinBertSettings]):
         write_json(folder / "config.json", {"vocab_size": words, "max_position_embeddings": POSITIONS})
         return settings
 
+    def asset_files(self, settings: SwinBertSettings) -> list[str]:
+        return ["config.json", *["vocab.txt"] * (settings.vocabulary != FROM_CHECKOUT)]
+
     def frame_size(self, settings: SwinBertSettings) -> int | None:
         return settings.resolution if settings.crop == "centre" else None
 

@@ -6,7 +6,6 @@ import signal
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,8 +13,7 @@ import torch
 from mams_patches import ranks
 from mams_patches.data.manifest import Clip
 from mams_patches.errors import TrainingError, UserError
-from mams_patches.files import atomic_path
-from mams_patches.models.weights import load_exactly, save_weights
+from mams_patches.models.weights import load_exactly, save_weights, save_with_torch
 from mams_patches.ranks import derived_seed
 from mams_patches.runs import checkpoints
 from mams_patches.runs.folder import Run
@@ -132,8 +130,8 @@ class RunTrainer(Trainer):
             return
         is_measured, val_score = self._measure()
         if is_measured and ranks.rank() == 0:
-            save_weights(self.captioner.model.state_dict(), checkpoint.weights)
-            checkpoints.amend(self.run, replace(checkpoint, val_score=val_score, final=final))
+            with checkpoints.amended(self.run, checkpoint, val_score, final) as weights:
+                save_weights(self.captioner.model.state_dict(), weights)
         if is_measured and final:
             raise _Finished
         self._stop_if_asked()
@@ -174,8 +172,7 @@ class RunTrainer(Trainer):
                 "random": random_state(),
                 "noise": None if mams is None else mams.noise.get_state(),
             }
-            with atomic_path(checkpoints.rank_file(folder)) as partial, partial.open("wb") as file:
-                _write_state(state, file)
+            save_with_torch(state, checkpoints.rank_file(folder))
 
     def _restore(self, checkpoint: checkpoints.Checkpoint) -> None:
         load_exactly(self.captioner.model, checkpoint.weights)
@@ -187,13 +184,3 @@ class RunTrainer(Trainer):
         set_random_state(state["random"])
         if (mams := self.captioner.mams) is not None:
             mams.noise.set_state(state["noise"])
-
-
-def _write_state(state: dict[str, Any], file: Any) -> None:
-    try:
-        torch.save(state, file)
-    except RuntimeError as error:
-        # torch reports a failed write as a mismatch of positions, with the real cause behind it.
-        if isinstance(error.__context__, OSError):
-            raise error.__context__ from None
-        raise

@@ -7,7 +7,6 @@ from types import MappingProxyType
 from typing import Any
 
 import numpy as np
-import torch
 
 from mams_patches import ranks
 from mams_patches.backbone import BENCH_CAPTION, Backbone
@@ -15,14 +14,13 @@ from mams_patches.data.frame_cache import check_videos
 from mams_patches.data.manifest import Clip, load_features
 from mams_patches.data.video import read_frames
 from mams_patches.errors import UserError
-from mams_patches.files import atomic_path
 from mams_patches.injection.flags import flags_for
 from mams_patches.injection.saved import SavedModel, read_overrides
 from mams_patches.injection.script import HOOKS_NAME, loaded_script, run_script
 from mams_patches.models.captioner import TrainedCaptioner
 from mams_patches.models.text.upstream import UpstreamText
 from mams_patches.models.vocabulary import bert_words
-from mams_patches.models.weights import account_for, read_weights
+from mams_patches.models.weights import account_for, read_weights, save_with_torch
 from mams_patches.runs.folder import Run
 from mams_patches.training.run_trainer import RunTrainer
 from mams_patches.univl import assets, export, rows
@@ -67,6 +65,9 @@ class UniVLBackbone(Backbone[UniVLSettings]):
         assets.write_assets(settings, clips, folder)
         return settings
 
+    def asset_files(self, settings: UniVLSettings) -> list[str]:
+        return ["bert/vocab.txt", *(f"{part}/{part}_config.json" for part in assets.PARTS)]
+
     def unreadable(self, settings: UniVLSettings, clips: Sequence[Clip], skip_bad: bool) -> list[Clip]:
         videos = [clip for clip in clips if clip.features is None and settings.feature_model is not None]
         bad = check_videos(videos, max(settings.workers, 1), skip_bad)
@@ -84,8 +85,7 @@ class UniVLBackbone(Backbone[UniVLSettings]):
     def export(self, run: Run, clips: Sequence[Clip]) -> None:
         export.export_clips(run.work, clips, self.settings(run), with_captions=True)
         if run.weights is not None:
-            with atomic_path(run.work / _INITIAL_WEIGHTS) as partial:
-                torch.save(read_weights(Path(run.weights)), partial)
+            save_with_torch(read_weights(Path(run.weights)), run.work / _INITIAL_WEIGHTS)
 
     def train(self, run: Run, clips: Sequence[Clip], checkout: Path | None, trainer: RunTrainer) -> None:
         assert checkout is not None

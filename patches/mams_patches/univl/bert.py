@@ -4,12 +4,10 @@ import hashlib
 import shutil
 from pathlib import Path
 
-import torch
-
 from mams_patches.files import atomic_path, cache_dir
 from mams_patches.injection.stand_ins.downloads import bert_file, bert_weights
-from mams_patches.models.weights import read_weights
 from mams_patches.series.locking import hold_cache
+from mams_patches.models.weights import read_weights, save_with_torch
 
 
 def bert_folder(name: str, modules: Path, *, with_weights: bool) -> str:
@@ -24,10 +22,11 @@ def bert_folder(name: str, modules: Path, *, with_weights: bool) -> str:
     folder = cache_dir() / "univl-bert" / hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
     hold_cache()
     for target, file in files.items():
-        if not (folder / target).is_file():
+        if (folder / target).is_file():
+            continue
+        if file.suffix == ".safetensors":
+            save_with_torch(read_weights(file), folder / target)
+        else:
             with atomic_path(folder / target) as partial:
-                if file.suffix == ".safetensors":
-                    torch.save(read_weights(file), partial)
-                else:
-                    shutil.copyfile(file, partial)
+                shutil.copyfile(file, partial)
     return str(folder.resolve())

@@ -8,6 +8,7 @@ from pathlib import Path
 from mams.streaming import Task
 from mams_patches.models import glance
 from mams_patches.models.source import Source
+from mams_patches.runs.checkpoints import WEIGHTS
 from mams_patches.sources import RunSource
 from mams_tools.captions.journal import Line
 
@@ -17,7 +18,10 @@ def settings_of(source: Source, task: Task, prefix: str | None) -> Line:
     chosen = asdict(task.wording) | asdict(task.routing) | asdict(task.cutting) | {"prefix": prefix or None}
     if chosen["detail"] == "brief":
         chosen["detail"] = None
-    chosen["model"] = _fingerprint(source.checkpoint.folder if isinstance(source, RunSource) else source.name)
+    if isinstance(source, RunSource) and (checksum := source.checkpoint.checksums.get(WEIGHTS)):
+        chosen["model"] = f"sha256:{checksum[:32]}"  # It has just been verified, and gigabytes take seconds.
+    else:
+        chosen["model"] = _fingerprint(source.checkpoint.folder if isinstance(source, RunSource) else source.name)
     chosen["set"] = json.dumps(source.loading.settings, sort_keys=True) if source.loading.settings else None
     if (name := source.loading.glance) not in (None, glance.DINO):
         chosen["glance"] = name if name == glance.THUMBNAIL else _fingerprint(name)

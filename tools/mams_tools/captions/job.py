@@ -16,7 +16,7 @@ from mams_patches.data.fields import some_of
 from mams_patches.data.manifest import Clip
 from mams_patches.data.segments import Cutting
 from mams_patches.data.video.finding import PassedOver
-from mams_patches.errors import UserError
+from mams_patches.errors import UserError, memory_cure
 from mams_patches.models.options import Loading, Routing, Wording
 from mams_tools.captions.destination import Destination, Progress, path_of, real_name
 from mams_tools.captions.formats import row_of
@@ -116,4 +116,5 @@ def _caption(job: Job, videos: list[Clip], destination: Destination | None, repo
 
     report.start(len(videos), len(held.done))
     task = replace(task, videos=left, reached=held.reached, budgeted=budgeted)
-    caption_on_ranks(max(1, min(job.nproc, len(left))), source, task, take)
+    with memory_cure("lower --beams or --max-tokens, or give a narrower --precision"):
+        caption_on_ranks(max(1, min(job.nproc, len(left))), source, task, take)

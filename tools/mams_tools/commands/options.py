@@ -8,6 +8,7 @@ import typer
 
 from mams_patches.errors import UserError
 from mams_patches.models.options import Decoder, Detail, Precision
+from mams_patches.runs.layout import is_run
 from mams_patches.runs.settings import parse_value
 
 ModelOption = Annotated[
@@ -69,7 +70,7 @@ def model_and_videos(paths: Sequence[Path] | None, model: str | None) -> tuple[s
 
 def model_and_rest(paths: Sequence[Path] | None, model: str | None) -> tuple[str | None, list[Path]]:
     """The first path is the model when it is a run."""
-    if not paths or not (paths[0] / "run.json").is_file():
+    if not paths or not is_run(paths[0]):
         return model, list(paths or ())
     if model is not None:
         raise UserError(f"the run {paths[0]} and --model both name a model; give only one")

@@ -17,7 +17,8 @@ from mams_patches.hooks import Hooks
 from mams_patches.models.captioning import Prediction
 from mams_patches.models.options import Routing
 from mams_patches.runs.checkpoints import is_finished
-from mams_patches.runs.folder import is_run, open_run
+from mams_patches.runs.folder import open_run
+from mams_patches.runs.layout import is_run
 from mams_patches.sources import RunSource
 from mams_tools.demo import videos
 from mams_tools.explain.page import write_page

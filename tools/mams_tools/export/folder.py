@@ -8,7 +8,7 @@ from typing import Any
 
 from mams_patches.backbone import describe_backbone
 from mams_patches.errors import UserError
-from mams_patches.files import write_json, write_text
+from mams_patches.files import failures_at, write_json, write_text
 from mams_patches.runs.checkpoints import WEIGHTS, Checkpoint, chosen_checkpoint, is_finished, new_checkpoint
 from mams_patches.runs.folder import EXPORTED, Run
 from mams_tools.export.card import model_card
@@ -25,13 +25,15 @@ def export(run: Run, out: Path) -> dict[str, Any]:
     backbone, checkpoint, out = describe_backbone(run.backbone), chosen_checkpoint(run), out.resolve()
     if out.is_relative_to(run.assets) or out.is_relative_to(run.checkpoints):
         raise UserError(f"{out} is among the run's own files; give another --out")
+    backbone.verify_assets(run)
+    checkpoint.verify()  # The copies get new checksums, which would vouch for a damaged file.
     out.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{out.name}.", dir=out.parent) as temporary:
+    with failures_at(out), tempfile.TemporaryDirectory(prefix=f".{out.name}.", dir=out.parent) as temporary:
         draft = replace(run, folder=Path(temporary, "model"), manifests=[], weights=_without_folder(run.weights))
         shutil.copytree(run.assets, draft.assets)
         settings = run.settings | backbone.bundle(backbone.settings(run), draft.assets)
         draft = replace(draft, settings={name: _without_folder(value) for name, value in settings.items()})
-        draft.save()
+        draft.with_checksums().save()
         _copy_for_captioning(checkpoint, draft)
         write_json(draft.folder / "config.json", {"format": _FORMAT, "model_type": EXPORTED})
         write_text(draft.folder / "README.md", model_card(draft, run.folder / "metrics", checkpoint.step))

@@ -13,7 +13,8 @@ from mams_patches.data.manifest import read_manifest
 from mams_patches.errors import UserError
 from mams_patches.hooks import is_installed
 from mams_patches.models.source import without
-from mams_patches.runs.folder import is_run, open_run
+from mams_patches.runs.folder import open_run
+from mams_patches.runs.layout import is_run
 from mams_patches.runs.settings import TrainSettings
 from mams_patches.series.checkouts import find_checkout
 from mams_patches.series.patching import patch_status

@@ -69,11 +69,15 @@ def compare_runs(
 
     first, references = _captions(predictions[0]), _references(clips[0])
     notes: dict[str, None] = {}
+    warnings: dict[str, None] = {}
     for row, found in zip(rows[1:], predictions[1:], strict=True):
         scores, of_first, differences = scoring.compare(_captions(found), first, references, metrics, tokenizer, seed)
         rows[0] |= of_first.values
         row |= scores.values | {"differences": {name: each and asdict(each) for name, each in differences.items()}}
         notes |= dict.fromkeys(scores.notes)
+        warnings |= dict.fromkeys(scores.warnings)
+    for warning in warnings:
+        log.warning(warning)
     return {"split": split, "videos": len(references), "tokenizer": scores.tokenizer, "notes": [*notes], "runs": rows}
 
 

@@ -13,8 +13,10 @@ from pathlib import Path
 from mams_patches.backbone import load_backbone
 from mams_patches.data.manifest import Clip, read_manifest
 from mams_patches.errors import UserError
-from mams_patches.runs.checkpoints import chosen_checkpoint
-from mams_patches.runs.folder import Run
+from mams_patches.files import failures_at
+from mams_patches.runs.checkpoints import chosen_checkpoint, list_checkpoints
+from mams_patches.runs.folder import Run, open_run
+from mams_patches.runs.layout import RECORD, is_run
 from mams_patches.runs.settings import TrainSettings
 from mams_patches.scoring.scores import FEWEST_VIDEOS_FOR_CIDER
 from mams_patches.series.checkouts import upstream, upstream_names
@@ -25,8 +27,18 @@ _PACKAGES = ("mams", "torch", "transformers", "numpy", "av", "safetensors", "dee
 
 
 def require_unused(out: Path) -> None:
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+    if out.exists() and (not out.is_dir() or any(out.iterdir())) and not _holds_no_progress(out):
         raise UserError(f"{out} already exists and is never overwritten; pass --resume to go on, or another --out")
+
+
+def _holds_no_progress(out: Path) -> bool:
+    """True of a run that has no checkpoint, and nothing else that training would not make again."""
+    if not is_run(out) or list_checkpoints(run := open_run(out)):
+        return False
+    own = {RECORD, ".lock", *(folder.name for folder in (run.assets, run.logs, run.work, run.checkpoints))}
+    others = [path for path in out.iterdir() if path.name not in own]
+    others += [path for path in run.checkpoints.glob("*") if not path.name.startswith("partial-")]
+    return not others and (not run.checksums or run.with_checksums().checksums.keys() <= run.checksums.keys())
 
 
 def create_run(request: Request, plan: Plan, clips: Sequence[Clip], data_digest: str) -> Run:
@@ -36,12 +48,14 @@ def create_run(request: Request, plan: Plan, clips: Sequence[Clip], data_digest:
     backbone = load_backbone(plan.backbone)
     weights = request.weights or backbone.default_weights(plan.settings)
     if plan.parent is not None:
-        weights = str(chosen_checkpoint(plan.parent).weights)
+        backbone.verify_assets(plan.parent)
+        (inherited := chosen_checkpoint(plan.parent)).verify()
+        weights = str(inherited.weights)
     elif weights is not None and Path(weights).exists():
         weights = str(Path(weights).resolve())
 
     out.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{out.name}.", dir=out.parent) as temporary:
+    with failures_at(out), tempfile.TemporaryDirectory(prefix=f".{out.name}.", dir=out.parent) as temporary:
         draft, settings = Path(temporary) / "run", plan.settings
         if plan.parent is not None:
             shutil.copytree(plan.parent.assets, draft / "assets")
@@ -66,8 +80,13 @@ def create_run(request: Request, plan: Plan, clips: Sequence[Clip], data_digest:
             data_digest=data_digest,
             upstream_commit=upstream(plan.backbone).commit if plan.backbone in upstream_names() else None,
             versions=installed_versions(),
-        )
+        ).with_checksums()
         run.save()
+        if _holds_no_progress(out):
+            with open_run(out).locked():  # It may be on its way to a first checkpoint.
+                require_unused(out)
+                log.info("%s has no checkpoint, so it starts again", out)
+                out.rename(Path(temporary) / "replaced")
         try:
             draft.rename(out)  # Replaces an empty folder, and nothing else.
         except OSError:

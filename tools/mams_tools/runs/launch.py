@@ -22,7 +22,7 @@ from typing import Any, TypeVar
 import torch
 
 from mams_patches import ranks
-from mams_patches.errors import TrainingError, UserError, exit_status
+from mams_patches.errors import TrainingError, UserError, exit_status, one_line
 from mams_patches.files import atomic_path
 from mams_tools.output import configure_logging
 
@@ -129,7 +129,7 @@ def _rank_main(rank: int, count: int, folder: Path) -> None:
         os._exit(128 + signal.SIGINT)
     except Exception as error:
         status = exit_status(error)
-        report = (time.time(), rank, status, traceback.format_exc() if status is None else str(error))
+        report = (time.time(), rank, status, traceback.format_exc() if status is None else one_line(error))
         try:
             with atomic_path(folder / f"failure-{rank}") as partial:
                 partial.write_bytes(pickle.dumps(report))

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +11,20 @@ import torch
 from mams_core import METHODS, MamsConfig
 from mams_patches import ranks
 from mams_patches.backbone import describe_backbone, load_backbone
+from mams_patches.data.limits import MAX_FRAMES
 from mams_patches.errors import UserError
-from mams_patches.runs.folder import Run, is_run, open_run
-from mams_patches.runs.settings import TrainSettings
+from mams_patches.runs.checkpoints import list_checkpoints
+from mams_patches.runs.folder import Run, open_run
+from mams_patches.runs.layout import is_run
+from mams_patches.runs.settings import EngineSettings, TrainSettings
 
 log = logging.getLogger(__name__)
 METHOD_FIELDS = tuple(each.name for each in fields(MamsConfig))
+# What a user changes after a crash. Neither a run's assets nor its clips depend on these.
+_RETUNABLE = frozenset(EngineSettings.model_fields).union(
+    {"learning_rate", "batch_size", "micro_batch", "eval_batch_size", "epochs", "steps"},
+    {"nproc", "workers", "save_every", "cache_frames", "calibration_clips"},
+)
 _TABLE_5_SHARES = {"msvd": 0.5, "msrvtt": 0.19}
 
 
@@ -76,6 +84,8 @@ def make_plan(request: Request) -> Plan:
     of_method = {key: values.pop(key) for key in METHOD_FIELDS if key in values}
     settings = backbone.settings_type.parse(values, METHOD_FIELDS)
     _ = settings.accumulation  # Refuses a batch that the ranks cannot share.
+    if settings.frames > MAX_FRAMES:  # Not in the settings' class, since a stored run must open whatever it has.
+        raise UserError(f"frames={settings.frames} is refused: a run samples at most {MAX_FRAMES} from each video")
 
     config = None
     if method != "baseline":
@@ -110,7 +120,20 @@ def check_same_run(request: Request, run: Run) -> None:
         asked["weights"], recorded["weights"] = request.weights, run.weights
     for key, value in asked.items():
         if value != recorded[key]:
-            raise UserError(f"{run.folder} has {key}={recorded[key]}, not {value}; a changed run needs a new --out")
+            cure = "a changed run needs a new --out" if list_checkpoints(run) else "without --resume, it starts again"
+            raise UserError(f"{run.folder} has {key}={recorded[key]}, not {value}; {cure}")
+
+
+def retuned(request: Request, run: Run) -> Run:
+    """Until its first checkpoint, a resumed run takes other values for the settings that may have ended it."""
+    given = {key: value for key, value in request.settings.items() if key in _RETUNABLE}
+    if not given or list_checkpoints(run):
+        return run
+    backbone = load_backbone(run.backbone)
+    settings = backbone.settings_type.parse(run.settings | given)
+    _ = settings.accumulation
+    backbone.check(settings, run.mams)
+    return replace(run, settings=settings.model_dump(mode="json"))
 
 
 def _began_from(run: Run, weights: str) -> bool:

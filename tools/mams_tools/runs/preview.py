@@ -13,7 +13,8 @@ from mams_patches.data.manifest import Clip
 from mams_patches.errors import UserError
 from mams_patches.models.hub import NotDownloaded, without_downloads
 from mams_patches.runs.checkpoints import list_checkpoints
-from mams_patches.runs.folder import Run, is_run, open_run
+from mams_patches.runs.folder import Run, open_run
+from mams_patches.runs.layout import is_run
 from mams_patches.series.checkouts import find_checkout, upstream_names
 from mams_patches.series.patching import patch_status
 from mams_patches.sources import checkout_for
@@ -21,13 +22,13 @@ from mams_patches.training.engines import check_engine
 from mams_patches.training.run_trainer import updates_per_epoch
 from mams_tools.runs import data
 from mams_tools.runs.creation import create_run, require_unused
-from mams_tools.runs.planning import Plan, Request, check_same_run, make_plan
+from mams_tools.runs.planning import Plan, Request, check_same_run, make_plan, retuned
 from mams_tools.runs.training import require_same_clips, usable_clips
 
 
 def preview(request: Request) -> dict[str, Any]:
     """Refuse what `train` would refuse before it builds the model, and say what it would do."""
-    run = open_run(request.out) if request.resume and is_run(request.out) else None
+    run = retuned(request, open_run(request.out)) if request.resume and is_run(request.out) else None
     plan, manifest = _resumed_plan(request, run) if run else _new_plan(request)
     load_backbone(plan.backbone)
     check_engine(plan.settings)

@@ -9,11 +9,13 @@ from typing import Any
 
 from mams_patches.backbone import load_backbone
 from mams_patches.data.manifest import Clip, read_manifest
-from mams_patches.errors import UserError
+from mams_patches.errors import UserError, memory_cure
+from mams_patches.files import failures_at
 from mams_patches.models.source import without
 from mams_patches.runs import checkpoints
 from mams_patches.runs.checkpoints import is_finished
-from mams_patches.runs.folder import Run, is_run, open_run
+from mams_patches.runs.folder import Run, open_run
+from mams_patches.runs.layout import is_run
 from mams_patches.runs.settings import TrainSettings
 from mams_patches.sources import checkout_for
 from mams_patches.training.engines import check_engine
@@ -21,7 +23,7 @@ from mams_patches.training.run_trainer import RunTrainer, updates_per_epoch
 from mams_tools.runs import data
 from mams_tools.runs.creation import create_run, require_unused
 from mams_tools.runs.launch import check_rank_count, run_on_ranks
-from mams_tools.runs.planning import Request, check_same_run, make_plan
+from mams_tools.runs.planning import Request, check_same_run, make_plan, retuned
 from mams_tools.runs.update_check import require_right_update
 
 log = logging.getLogger(__name__)
@@ -31,9 +33,10 @@ def train(request: Request) -> dict[str, Any]:
     """Start or resume a run and train it to its end."""
     is_new = not (request.resume and is_run(request.out))
     if not is_new:
-        run = open_run(request.out)
+        run = retuned(request, stored := open_run(request.out))
         check_same_run(request, run)
         if is_finished(run):
+            _verify(run)
             log.info("%s is already trained", run.folder)
             return _summary(run)
         settings = load_backbone(run.backbone).settings(run)
@@ -51,8 +54,10 @@ def train(request: Request) -> dict[str, Any]:
         check_engine(plan.settings)
         checkout = checkout_for(plan.backbone, request.checkout)
         train_clips, val_clips = usable_clips(plan.backbone, plan.settings, request.data)
-        run = create_run(request, plan, train_clips, data.digest([*train_clips, *val_clips]))
-    with run.locked():
+        run = stored = create_run(request, plan, train_clips, data.digest([*train_clips, *val_clips]))
+    with failures_at(run.folder), stored.locked():
+        if run != stored:
+            run.save()
         try:
             if not is_finished(run):
                 _train_locked(run, train_clips, val_clips, checkout)
@@ -81,10 +86,17 @@ def usable_clips(name: str, settings: TrainSettings, manifest: Path) -> tuple[li
 def require_same_clips(run: Run, manifest: Path, clips: Sequence[Clip]) -> None:
     if data.digest(clips) != run.data_digest:
         raise UserError(f"{manifest} no longer gives the clips that {run.folder} began on; restore it to resume")
+def _verify(run: Run) -> None:
+    """The best checkpoint too, which the run may still end with."""
+    backbone, saved = load_backbone(run.backbone), checkpoints.list_checkpoints(run)
+    backbone.verify_assets(run)
+    for checkpoint in saved:
+        checkpoint.verify(backbone.settings(run).nproc if checkpoint is saved[-1] and not checkpoint.final else 0)
 
 
 def _train_locked(run: Run, train_clips: Sequence[Clip], val_clips: Sequence[Clip], checkout: Path | None) -> None:
     backbone = load_backbone(run.backbone)
+    _verify(run)
     checkpoints.prune(run)
     if run.weights is not None and (saved := checkpoints.list_checkpoints(run)):
         run = replace(run, weights=str(saved[-1].weights))  # The file that it began from may be gone.
@@ -98,12 +110,15 @@ def _train_locked(run: Run, train_clips: Sequence[Clip], val_clips: Sequence[Cli
 
 def _train_rank(run: Run, train_clips: Sequence[Clip], val_clips: Sequence[Clip], checkout: Path | None) -> None:
     backbone = load_backbone(run.backbone)
+    settings = backbone.settings(run)
     if run.size == "paper":
-        require_right_update(backbone.settings(run))
-    trainer = RunTrainer(run, backbone.settings(run), train_clips, val_clips)
+        require_right_update(settings)
+    trainer = RunTrainer(run, settings, train_clips, val_clips)
     if trainer.update:
         log.info("resuming after step %d of %d", trainer.update, trainer.total_updates)
-    with trainer.in_charge():
+    at_once = settings.batch_size // settings.nproc // settings.accumulation
+    cure = f"lower micro_batch from {at_once}, eval_batch_size from {settings.eval_batch_size}"
+    with memory_cure(f"{cure}, or frames from {settings.frames}"), failures_at(run.folder), trainer.in_charge():
         backbone.train(run, train_clips, checkout, trainer)
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from mams_patches.errors import UserError
 from mams_patches.files import read_record, write_json
 from mams_patches.models.hub import model_folder, read_model_json
+from mams_patches.runs.checksums import sha256
 from mams_patches.smolvlm.pretrained import MODEL_FILES
 
 _FORMAT = 1
@@ -52,8 +53,5 @@ def bundled(name: str, assets: Path, role: str) -> str:
 
 
 def checksum(folder: Path) -> str:
-    digests = []
-    for path in sorted(folder.glob("*.safetensors")):
-        with path.open("rb") as file:
-            digests.append(hashlib.file_digest(file, "sha256").digest())
+    digests = (bytes.fromhex(sha256(path)) for path in sorted(folder.glob("*.safetensors")))
     return hashlib.sha256(b"".join(digests)).hexdigest()

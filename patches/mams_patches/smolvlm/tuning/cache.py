@@ -56,9 +56,8 @@ class CachedFootage(Footage):
         super().__init__(clip, frames)
         self.cache = cache
 
-    @functools.cached_property
-    def seconds(self) -> Tensor:
-        return self._remembered(functools.partial(Footage.seconds.func, self), "seconds")
+    def _seconds(self) -> Tensor:
+        return self._remembered(super()._seconds, "seconds")
 
     def embeddings(self, look: Callable[[Tensor], Tensor]) -> Tensor:
         return self._remembered(functools.partial(super().embeddings, look), self.cache.glance)

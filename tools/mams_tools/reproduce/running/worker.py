@@ -10,10 +10,11 @@ from itertools import groupby
 
 import torch
 
-from mams_patches.errors import UserError, exit_status
+from mams_patches.errors import UserError, exit_status, one_line
 from mams_patches.files import write_json, write_json_lines, write_text
 from mams_patches.models.options import Loading
-from mams_patches.runs.folder import is_run, open_run
+from mams_patches.runs.folder import open_run
+from mams_patches.runs.layout import is_run
 from mams_patches.sources import RunSource
 from mams_tools.output import configure_logging
 from mams_tools.reproduce.fingerprints import fingerprint_files
@@ -34,7 +35,7 @@ def work(job: Job, with_timing: bool) -> None:
     except Exception as error:
         if exit_status(error) is None:
             traceback.print_exc()
-        cause = " ".join((str(error) if exit_status(error) else f"{type(error).__name__}: {error}").splitlines())
+        cause = " ".join((one_line(error) if exit_status(error) else f"{type(error).__name__}: {error}").splitlines())
         print(f"mams: {cause}", file=sys.stderr)
         write_text(job.failure_file, cause.encode(errors="replace").decode())
         sys.exit(1)
