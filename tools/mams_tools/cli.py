@@ -6,7 +6,7 @@ import sys
 from mams_patches.errors import exit_on_error
 from mams_tools.commands import bench, caption, patches, show
 from mams_tools.commands.research import convert_clip, regress, reproduce
-from mams_tools.commands.training import compare, evaluate, prepare, score, settings, train
+from mams_tools.commands.training import compare, evaluate, export, prepare, score, settings, train
 from mams_tools.commands.upkeep import cache, doctor
 from mams_tools.invocation.program import Program
 from mams_tools.output import configure_logging
@@ -20,6 +20,7 @@ app.add("Caption", show.demo)
 app.add("Train", prepare.prepare, prepare.PrepareCommand)
 app.add("Train", settings.settings)
 app.add("Train", train.train)
+app.add("Train", export.export)
 
 app.add("Measure", evaluate.evaluate)
 app.add("Measure", compare.compare)
