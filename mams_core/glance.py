@@ -27,7 +27,11 @@ class Glance:
     valid: Tensor
     """[B, T], false for padding."""
     encode: Callable[[Tensor, Tensor], Batch]
-    """Runs the encoder on `slots` [b, T'] of the videos `rows` [b], and on nothing else: `encode(rows, slots)`."""
+    """Runs the encoder on `slots` [b, T'] of the videos `rows` [b], and on nothing else: `encode(rows, slots)`.
+
+    For ZeRO, it must use the same parameters in the same order at every T'. Their gradients then arrive in one order
+    on every rank, however many modules have videos there.
+    """
 
     def __len__(self) -> int:
         return len(self.embeddings)
@@ -80,6 +84,11 @@ def select_even(likeness: Tensor, valid: Tensor, size: int) -> Tensor:
     """The middle of each of T' equal spans: the control, which ignores the glance."""
     middles = (2 * torch.arange(size, device=valid.device) + 1) * valid.sum(-1, keepdim=True) // (2 * size)
     return torch.zeros_like(valid).scatter(1, middles, True) & valid
+
+
+def select_random(noise: Tensor, valid: Tensor, size: int) -> Tensor:
+    """The slots with the most `noise` [B, T]: the control that `random_frames` asks for."""
+    return torch.zeros_like(valid).scatter(1, noise.masked_fill(~valid, -torch.inf).topk(size).indices, True) & valid
 
 
 SELECTORS = {"cover": select_cover, "spans": select_spans, "even": select_even}

@@ -12,7 +12,16 @@ from mams_core.anchor import Anchor
 from mams_core.config import INFERENCE_FIELDS, ConfigError, MamsConfig
 from mams_core.devices import sent
 from mams_core.diversity import cross_loss, total_loss, within_loss
-from mams_core.glance import SELECTORS, Glance, cover, coverage, likeness, select_spans, threshold_for_budget
+from mams_core.glance import (
+    SELECTORS,
+    Glance,
+    cover,
+    coverage,
+    likeness,
+    select_random,
+    select_spans,
+    threshold_for_budget,
+)
 from mams_core.glance_router import GlanceRouter
 from mams_core.learned_router import LearnedRouter, router_loss
 from mams_core.routing import (
@@ -209,8 +218,10 @@ class Mams(nn.Module):
         survey = self._survey_glance(batch) if self.config.glances else self._survey_attention(batch)
         survey = replace(survey, margins=survey.margins.masked_fill(~batch.valid.any(-1, keepdim=True), -torch.inf))
         if self.config.random_frames:  # After the margins, so that this control leaves the routing as it is.
-            noise = gumbel_noise(batch.valid, self.noise)
-            return replace(survey, selections=[select_top(noise, batch.valid, size) for size in self.sizes])
+            noise, valid = gumbel_noise(batch.valid, self.noise), batch.valid
+            if self.config.glances:
+                return replace(survey, selections=[Selection(select_random(noise, valid, n), n) for n in self.sizes])
+            return replace(survey, selections=[select_top(noise, valid, size) for size in self.sizes])
         return survey
 
     def _survey_glance(self, batch: Batch | Glance) -> _Survey:

@@ -50,6 +50,8 @@ class Backbone(ABC, Generic[SettingsT]):
     """Whether `--weights` brings its own architecture, and so wants the fine-tuning recipe even without a GPU."""
     glances = False
     """Whether it can choose frames before its encoder, and so train with `mams-glance`."""
+    has_int8 = False
+    """Whether its fast path takes `--precision int8`."""
     bench_settings: Mapping[str, Any] = MappingProxyType({})
     """Where `mams bench` departs from the paper-size recipe."""
     bench_steps = 12
@@ -99,9 +101,12 @@ class Backbone(ABC, Generic[SettingsT]):
 
     def settings_of(self, loading: Loading, name: str) -> dict[str, Any]:
         """The settings of the model `name` that a caller's options replace."""
-        if loading.glance is not None or loading.precision == "int8":
-            option = "--precision int8" if loading.glance is None else "--glance"
-            raise UserError(f"{option} is for a pretrained model, and {name} is a run or a checkpoint")
+        if loading.glance is not None:
+            raise UserError(f"--glance is for a pretrained model, and {name} is a run or a checkpoint")
+        if loading.precision == "int8" and not self.has_int8:
+            raise UserError(f"{name} has no encoder for --precision int8; choose bf16, fp16 or fp32")
+        if loading.precision == "int8" and loading.decoder != "fast":
+            raise UserError("--precision int8 is a part of the fast path; leave it out, or --decoder upstream")
         return {}
 
     def default_weights(self, settings: SettingsT) -> str | None:

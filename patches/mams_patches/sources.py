@@ -24,7 +24,8 @@ from mams_patches.data.manifest import Clip, read_manifest
 from mams_patches.data.segments import Reel
 from mams_patches.data.video import Frames, Sample
 from mams_patches.errors import UserError, memory_cure
-from mams_patches.injection.saved import METHOD_FIELDS, SavedModel
+from mams_patches.injection.flags import METHOD_FIELDS
+from mams_patches.injection.saved import SavedModel
 from mams_patches.models.calibration import calibrate_stopped_run
 from mams_patches.models.captioner import Captioner, TrainedCaptioner
 from mams_patches.models.hub import model_folder, read_model_json

@@ -12,7 +12,7 @@ from transformers import GitForCausalLM
 from mams_core import Adapter, Batch, CaptionLoss, Glance, Probe, attention_rows, copy_with_ties
 from mams_patches.hooks import Hooks
 from mams_patches.models.captioner import mams_of
-from mams_patches.models.glance import thumbnail
+from mams_patches.models.glance import THUMBNAIL_WIDTH, thumbnail
 
 IGNORED = -100
 
@@ -48,6 +48,7 @@ def encode_video(
 
 
 class GitAdapter(Adapter):
+    glance_width = THUMBNAIL_WIDTH
     large: Generator
 
     def __init__(self, model: Any) -> None:

@@ -10,23 +10,22 @@ from mams_core import METHODS, MamsConfig
 from mams_patches import ranks
 from mams_patches.errors import UserError
 from mams_patches.runs.settings import EngineSettings, parse_value
+from mams_patches.runs.transformer_settings import dense_recipe
 from mams_patches.training.trainer import Trainer, trainer_in_charge
 
-# Upstream's encoders run before MAMS sees a video, which leaves a glance nothing to save.
-_METHODS = tuple(name for name, preset in METHODS.items() if preset.get("router") != "glance")
-_METHOD_FIELDS = tuple(each.name for each in fields(MamsConfig) if each.name not in ("glance_selection", "coverage"))
+METHOD_FIELDS = tuple(each.name for each in fields(MamsConfig))
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("MAMS", "`mams settings BACKBONE` says what each means.")
-    group.add_argument("--mams-method", choices=["baseline", *_METHODS], default="baseline")
+    group.add_argument("--mams-method", choices=["baseline", *METHODS], default="baseline")
     group.add_argument(
         "--mams-from-baseline", action="store_true", help="evaluate weights that were not trained with it"
     )
     group.add_argument(
         "--mams-decoder", choices=["fast", "upstream"], default="fast", help="both give the same captions"
     )
-    for name in (*_METHOD_FIELDS, *EngineSettings.model_fields):
+    for name in (*METHOD_FIELDS, *EngineSettings.model_fields):
         group.add_argument(_flag(name), type=parse_value, default=argparse.SUPPRESS, metavar="VALUE")
 
 
@@ -38,11 +37,9 @@ def mend_local_rank(parser: argparse.ArgumentParser) -> None:
 
 def config_from(args: argparse.Namespace) -> MamsConfig | None:
     """None when MAMS is off."""
-    given = _given(args, _METHOD_FIELDS)
-    if given.get("router") == "glance":
-        raise UserError("this model encodes every frame before MAMS chooses, so it cannot use --mams-router glance")
+    given = _given(args, METHOD_FIELDS)
     if args.mams_method != "baseline":
-        return MamsConfig.for_method(args.mams_method, **given)
+        return MamsConfig.for_method(args.mams_method, **dense_recipe(args.mams_method) | given)
     if given:
         raise UserError(f"{_flag(next(iter(given)))} does nothing while MAMS is off; add --mams-method mams")
     return None
@@ -61,7 +58,7 @@ def flags_for(method: str, config: MamsConfig | None) -> list[str]:
     """The flags that `config_from` turns back into `config`."""
     flags = [f"--mams-method={method}"]
     if config is not None:
-        preset = asdict(MamsConfig.for_method(method))
+        preset = asdict(MamsConfig.for_method(method, **dense_recipe(method)))
         changed = {name: value for name, value in asdict(config).items() if value != preset[name]}
         flags += [f"{_flag(name)}={json.dumps(value).strip(chr(34))}" for name, value in changed.items()]
     return flags

@@ -4,7 +4,6 @@ import argparse
 import logging
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +18,9 @@ from mams_patches.models.hub import read_model_json
 from mams_patches.models.vocabulary import FROM_CAPTIONS, write_vocabulary
 from mams_patches.models.weights import MAMS_PREFIX, mams_part, read_weights
 from mams_patches.runs.settings import TrainSettings
+from mams_patches.runs.transformer_settings import DENSE_COVERAGE
 
 log = logging.getLogger(__name__)
-METHOD_FIELDS = tuple(each.name for each in fields(MamsConfig))
 _OF_TRAINING = TrainSettings.model_fields.keys() - {"frames", "eval_batch_size", "workers"}
 _BERT, _BERT_WORDS = "google-bert/bert-base-uncased", 30522
 _BERT_HEADS = {768: 12, 1024: 16}
@@ -115,7 +114,7 @@ class SavedModel:
         name, config = "baseline", None
         if state := mams_part(self.tensors):
             name, config = self._recorded_method() or self._inferred_method(state)
-        given = {key: self.settings.pop(key) for key in METHOD_FIELDS if key in self.settings}
+        given = {key: self.settings.pop(key) for key in flags.METHOD_FIELDS if key in self.settings}
         if given and config is None:
             raise UserError(f"{next(iter(given))} is a setting of MAMS, and {self.path} was trained without it")
         if self._assumed:
@@ -136,11 +135,21 @@ class SavedModel:
         is_learned, copied = (any(name.startswith(part) for name in state) for part in ("routers.", "small."))
         self.fix(share_weights=not copied, small_layers=self._small_layers())
         self.take(small_frames=small_frames)
+        if not is_learned and self.settings.get("router") == "glance":
+            self.assume(coverage=DENSE_COVERAGE, glance_selection=MamsConfig.glance_selection)
+            return "mams-glance", MamsConfig.for_method("mams-glance")
         config = MamsConfig.for_method(name := "mams-learned" if is_learned else "mams")
+        if is_learned:
+            self.fix(learn_from="glance" if "routers.0.slot.weight" in state else "attention")
         if not is_learned and self.settings.get("epsilon", "auto") == "auto":
             # Only training by share keeps the margins that it saw last.
             if self.shape(f"{MAMS_PREFIX}recent._extra_state")[0]:
                 self.assume(small_share=config.small_share)
+            elif not copied and "router" not in self.settings:
+                raise UserError(
+                    f"neither {self.path} nor the files beside it give its method; "
+                    "add --set router=glance for mams-glance, or else --set epsilon=VALUE, as it was trained"
+                )
             elif not self.settings.keys() & {"module", "inference_share"}:
                 self.require("epsilon")
         self.assume(inference_selection=config.inference_selection)

@@ -1,8 +1,11 @@
 """The glances: embeddings of a frame that cost a small part of encoding it."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
+from mams_core import Batch, Glance
 from mams_patches.errors import UserError
 from mams_patches.models.hub import load_pretrained, model_folder, read_model_json
 
@@ -10,6 +13,7 @@ THUMBNAIL, DINO = "thumbnail", "facebook/dinov2-small"
 SIDE = 112
 """The pixels that a glance needs at most."""
 _THUMBNAIL_SIDE = 8
+THUMBNAIL_WIDTH = 3 * _THUMBNAIL_SIDE**2
 _DINO_MEAN, _DINO_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
@@ -17,6 +21,23 @@ def thumbnail(pictures: Tensor) -> Tensor:
     """[..., 192] from `pictures` [..., 3, H, W] whose mid-grey is near 0. It needs no weights."""
     small = nn.functional.adaptive_avg_pool2d(pictures.flatten(0, -4).float(), _THUMBNAIL_SIDE)
     return small.flatten(1).unflatten(0, pictures.shape[:-3])
+
+
+def glance_at_frames(pixels: Tensor, frames_per_slot: int, encode: Callable[[Tensor, Tensor], Batch]) -> Glance:
+    """`pixels` [B, T, 3, H, W], for an encoder that mixes frames. A slot's glance is its frames' thumbnails.
+
+    `encode(rows, frames)` gets the chosen frames [b, T', 3, H, W] of the videos `rows`, as if they were whole videos.
+    """
+    count = pixels.shape[1]
+    places = torch.arange(count + -count % frames_per_slot, device=pixels.device)
+    frames_of = places.clamp_max(count - 1).view(-1, frames_per_slot)  # A last slot that is short repeats its frame.
+
+    def encode_slots(rows: Tensor, slots: Tensor) -> Batch:
+        is_whole = slots.shape[1] == len(frames_of)
+        return encode(rows, pixels[rows] if is_whole else pixels[rows[:, None], frames_of[slots].flatten(1)])
+
+    embeddings = thumbnail(pixels)[:, frames_of].flatten(2)
+    return Glance(embeddings, embeddings.new_ones(embeddings.shape[:2], dtype=torch.bool), encode_slots)
 
 
 class ThumbnailGlance:

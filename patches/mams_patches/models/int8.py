@@ -18,12 +18,12 @@ class Int8Linear(nn.Module):
     bias: Tensor
 
     @torch.no_grad()
-    def __init__(self, linear: nn.Linear) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
-        weight, scales = _quantized(linear.weight.float())
+        weight, scales = _quantized(weight.flatten(1).float())
         self.register_buffer("weight", weight)
         self.register_buffer("scales", scales.flatten())
-        self.register_buffer("bias", torch.zeros(len(weight)) if linear.bias is None else linear.bias.float().clone())
+        self.register_buffer("bias", torch.zeros(len(weight)) if bias is None else bias.float().clone())
 
     def forward(self, tokens: Tensor) -> Tensor:
         rows, scales = _quantized(tokens.flatten(0, -2).float())
@@ -38,7 +38,7 @@ def quantize_linear_layers(model: nn.Module) -> None:
     for parent in list(model.modules()):
         for name, child in parent.named_children():
             if isinstance(child, nn.Linear):
-                setattr(parent, name, Int8Linear(child))
+                setattr(parent, name, Int8Linear(child.weight, child.bias))
 
 
 def _quantized(rows: Tensor) -> tuple[Tensor, Tensor]:

@@ -9,6 +9,7 @@ import torch
 
 from mams_patches import ranks
 from mams_patches.errors import UserError
+from mams_patches.models.cached_search.layers import fixed_weights_precision
 from mams_patches.models.options import Precision
 
 log = logging.getLogger(__name__)
@@ -41,7 +42,7 @@ def choose_precision(name: Precision, device: torch.device) -> Precision:
 def run_precision(asked: str, trained: str, device: torch.device) -> str:
     """For a trained model. On a CUDA GPU `auto` is what it trained in, with tf32 for fp32; elsewhere it is fp32."""
     if asked != "auto":
-        return asked
+        return choose_precision("int8", device) if asked == "int8" else asked
     if device.type != "cuda":
         return "fp32"
     # Activations that were trained in bf16 or fp32 can overflow in fp16.
@@ -50,7 +51,10 @@ def run_precision(asked: str, trained: str, device: torch.device) -> str:
 
 @contextmanager
 def computing_in(precision: str, device: torch.device) -> Iterator[None]:
-    """Autocast for bf16 and fp16. Under any precision but fp32, a GPU's remaining fp32 products use TF32."""
+    """Autocast for bf16 and fp16. Under any precision but fp32, a GPU's remaining fp32 products use TF32.
+
+    It is for a model that trains no more: the fast paths keep copies of its weights.
+    """
     with ExitStack() as stack:
         if precision != "fp32" and device.type == "cuda":
             matmul = torch.backends.cuda.matmul
@@ -60,6 +64,7 @@ def computing_in(precision: str, device: torch.device) -> Iterator[None]:
             setattr(matmul, name, on)
         if precision in ("bf16", "fp16"):
             stack.enter_context(torch.autocast(device.type, DTYPES[precision]))
+        stack.callback(fixed_weights_precision.reset, fixed_weights_precision.set(precision))
         yield
 
 

@@ -12,10 +12,11 @@ from torch import Tensor, nn
 
 from mams_core import Adapter, Batch, CaptionLoss, Probe, attention_rows, copy_with_ties
 from mams_patches.hooks import Hooks
+from mams_patches.models.glance import THUMBNAIL_WIDTH
 from mams_patches.mplug2.fast.decoder import fuse_universal_attention
 
 MEMORY = "memory"
-"""The extra that holds the large module's `memory` of a whole video at inference, for probing and decoding alike."""
+"""The extra that holds the large module's `memory` of the encoded frames at inference, for probing and decoding."""
 _IGNORED = -100
 
 
@@ -63,7 +64,7 @@ class MPlug2Adapter(Adapter):
         self.large = Generator(model)
         self.frames_per_slot = model.visual_encoder.visual.conv1.stride[0]  # above 1 with --temporal_downsampling
         self.slots = -(-model.num_frames // self.frames_per_slot)
-        self.width = model.text_width
+        self.width, self.glance_width = model.text_width, self.frames_per_slot * THUMBNAIL_WIDTH
         self.prompt_ids = model.tokenizer(model.prompt).input_ids  # Upstream's tokenizer adds [CLS] and no [SEP].
 
     def copy_generator(self, layers: int | None) -> Generator:

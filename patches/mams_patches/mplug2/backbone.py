@@ -39,6 +39,7 @@ class MPlug2Backbone(Backbone[MPlug2Settings]):
     settings_type = MPlug2Settings
     packages = compat.PACKAGES
     bench_settings = MappingProxyType({"precision": "fp32"})
+    glances = has_int8 = True
     telltale = "visn_emb_norm.weight"
 
     def recipe(self, size: str, method: str, dataset: str | None) -> dict[str, Any]:

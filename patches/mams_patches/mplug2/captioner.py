@@ -11,14 +11,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mams_core import Batch
+from mams_core import Batch, Glance
 from mams_patches.data.manifest import Clip
 from mams_patches.data.prefetch import read_in_batches
 from mams_patches.errors import UserError
 from mams_patches.hooks import Hooks
-from mams_patches.models.cached_search import beam_search
+from mams_patches.models.cached_search import beam_search, use_quick_layers
 from mams_patches.models.captioner import TrainedCaptioner
 from mams_patches.models.text.spelling import Spelling, as_written
+from mams_patches.models.glance import glance_at_frames
 from mams_patches.mplug2 import data
 from mams_patches.mplug2.adapter import MEMORY, Generator, MPlug2Adapter
 from mams_patches.mplug2.fast.decoder import CachedDecoder
@@ -51,11 +52,14 @@ class MPlug2Captioner(TrainedCaptioner):
             if options["train"]:
                 if mams is None:
                     return original(videos, answer, **options)
-                return mams(self._encode(videos, caption=answer.input_ids, caption_mask=answer.attention_mask)).total
+                captions = {"caption": answer.input_ids, "caption_mask": answer.attention_mask}
+                return mams(self._read_video(videos, self._encode, **captions)).total
             if mams is None and not self.fast and not self.switches.fix_prompt:
                 return original(videos, answer, **options)
-            batch = self.encode([videos])
-            found = [each.caption for each in mams.generate(batch)] if mams else self._search(self.adapter.large, batch)
+            if mams is None:
+                found = self._search(self.adapter.large, self._encode_for_search(videos))
+            else:
+                found = [each.caption for each in mams.generate(self.encode([videos]))]
             return [[torch.tensor(ids)] for ids in found], [None] * len(found)  # The script reads no scores.
 
         hooks.wrap(self.model, "forward", forward)
@@ -74,12 +78,8 @@ class MPlug2Captioner(TrainedCaptioner):
             videos, captions = zip(*batch, strict=True)
             yield torch.stack(videos), list(captions)
 
-    def encode(self, loaded: Loaded) -> Batch:
-        with Hooks() as hooks:
-            if self.fast and not torch.is_grad_enabled():
-                keep_one_layout(hooks, self.model.visual_encoder.visual)
-            batch = self._encode(loaded[0])
-        return replace(batch, extras={**batch.extras, MEMORY: self.adapter.large.memory(batch, fused=self.fast)})
+    def encode(self, loaded: Loaded) -> Batch | Glance:
+        return self._read_video(loaded[0], self._encode_for_search)
 
     def loss(self, loaded: Loaded) -> Tensor:
         videos, captions = loaded
@@ -102,20 +102,49 @@ class MPlug2Captioner(TrainedCaptioner):
     def fix_length(self, steps: int) -> None:
         self.model.beam_generator.min_length = self.model.beam_generator.max_length = steps
 
+    def _read_video(self, videos: Tensor, encode: Callable[..., Batch], **captions: Tensor) -> Batch | Glance:
+        """Every frame through `encode`, or only a glance at them."""
+        if self.mams is None or not self.mams.config.glances:
+            return encode(videos, **captions)
+
+        def encode_chosen(rows: Tensor, frames: Tensor) -> Batch:
+            return encode(frames.transpose(1, 2), **{name: part[rows] for name, part in captions.items()})
+
+        pixels = videos.to(next(self.model.parameters()).device).transpose(1, 2)
+        return glance_at_frames(pixels, self.adapter.frames_per_slot, encode_chosen)
+
+    def _encode_for_search(self, videos: Tensor) -> Batch:
+        with Hooks() as hooks:
+            if self.fast and not torch.is_grad_enabled():
+                keep_one_layout(hooks, self.model.visual_encoder.visual)
+            batch = self._encode(videos)
+        if batch.tokens.shape[1] < self.adapter.slots and self.generators()[0] is not self.adapter.large:
+            return batch  # A copy of the generator makes its own memory.
+        return replace(batch, extras={**batch.extras, MEMORY: self._memory(self.adapter.large, batch)})
+
+    def _memory(self, generator: Generator, batch: Batch) -> Tensor:
+        with Hooks() as hooks:
+            if self.fast:
+                use_quick_layers(hooks, generator.text_encoder)
+            return generator.memory(batch, fused=self.fast)
+
     def _encode(self, videos: Tensor, **captions: Tensor) -> Batch:
         model = self.model
         tokens = model.visual_encoder.visual(videos.to(next(model.parameters())))
         if model.large:
             tokens = model.dropout(model.visn_layer_norm(model.visn_fc(tokens)))
-        return Batch.of(tokens[:, 1:].unflatten(1, (self.adapter.slots, -1)), cls=tokens[:, :1], **captions)
+        slots = -(-videos.shape[2] // self.adapter.frames_per_slot)
+        return Batch.of(tokens[:, 1:].unflatten(1, (slots, -1)), cls=tokens[:, :1], **captions)
 
     @torch.no_grad()
     def _search(self, generator: Generator, batch: Batch) -> list[list[int]]:
-        is_whole = batch.tokens.shape[1] == self.adapter.slots
-        known = batch.extras.get(MEMORY) if is_whole and generator is self.adapter.large else None
-        memory = generator.memory(batch, fused=self.fast) if known is None else known
+        memory = batch.extras.get(MEMORY) if generator is self.adapter.large else None
+        if memory is None or memory.shape[1] != 1 + batch.tokens.shape[1:3].numel():  # Frames were dropped since.
+            memory = self._memory(generator, batch)
         prompts = self.adapter.prompts(batch)[:, : None if self.switches.fix_prompt else 1]
         searcher = self.model.beam_generator
         if not self.fast:
             return upstream_search(searcher, generator.text_decoder, memory, prompts)
-        return beam_search(CachedDecoder(generator.text_decoder, memory), prompts, PenalisedRules(searcher))
+        with Hooks() as hooks:
+            use_quick_layers(hooks, generator.text_decoder)
+            return beam_search(CachedDecoder(generator.text_decoder, memory), prompts, PenalisedRules(searcher))

@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field, NonNegativeFloat, NonNegativeInt, Positiv
 
 from mams_patches.errors import UserError
 from mams_patches.models.vocabulary import FROM_CAPTIONS
-from mams_patches.runs.transformer_settings import TransformerSettings
+from mams_patches.runs.transformer_settings import TransformerSettings, dense_recipe
 
 PATCH = 14
 POSITIONS = 512
@@ -102,4 +102,5 @@ def recipe(size: str, method: str, dataset: str | None) -> dict[str, Any]:
         return dict(_TINY)
     if dataset == "youcook2":
         raise UserError("mplug2 has no paper recipe for youcook2; use msvd or msrvtt, or leave dataset unset")
-    return _PAPER | ({"precision": "fp16"} if torch.cuda.is_available() else {})  # upstream's --do_amp
+    values = _PAPER | dense_recipe(method)
+    return values | ({"precision": "fp16"} if torch.cuda.is_available() else {})  # upstream's --do_amp

@@ -6,6 +6,13 @@ from pydantic import Field, PositiveInt, model_validator
 
 from mams_patches.runs.settings import TrainSettings
 
+DENSE_COVERAGE = 0.97
+"""For `mams-glance` on 16 frames or more. They are so alike that the usual default sends nearly every video small."""
+
+
+def dense_recipe(method: str) -> dict[str, float]:
+    return {"coverage": DENSE_COVERAGE} if method == "mams-glance" else {}
+
 
 class TransformerSettings(TrainSettings):
     width: PositiveInt

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from mams_core import Adapter, Batch, CaptionLoss, Probe, attention_rows, copy_with_ties
 from mams_patches.hooks import Hooks
+from mams_patches.models.glance import THUMBNAIL_WIDTH
 from mams_patches.swinbert.settings import FRAMES_PER_SLOT
 
 
@@ -44,6 +45,7 @@ def embed_video(bert: Any, features: Tensor) -> Tensor:
 
 class SwinBertAdapter(Adapter):
     frames_per_slot = FRAMES_PER_SLOT
+    glance_width = FRAMES_PER_SLOT * THUMBNAIL_WIDTH
     large: Any
 
     def __init__(self, model: Any, frames: int, search: Callable[[Any, Batch], Sequence[Caption]]) -> None:

@@ -52,6 +52,7 @@ class SwinBertBackbone(Backbone[SwinBertSettings]):
     frames_per_slot = FRAMES_PER_SLOT
     packages = ("addict", "easydict", "einops", "six", "yaml")
     bench_steps = 19
+    glances = has_int8 = True
     telltale = "trans_encoder.bert.img_embedding.weight"
 
     def recipe(self, size: str, method: str, dataset: str | None) -> dict[str, Any]:

@@ -13,17 +13,20 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from mams_core import Batch
+from mams_core import Batch, Glance
 from mams_patches.data.manifest import Clip
 from mams_patches.data.prefetch import read_in_batches
 from mams_patches.hooks import Hooks
-from mams_patches.models.cached_search import beam_search
+from mams_patches.models.cached_search import beam_search, use_quick_layers
 from mams_patches.models.captioner import TrainedCaptioner
 from mams_patches.models.text.spelling import Spelling, as_written
+from mams_patches.models.glance import glance_at_frames
 from mams_patches.swinbert import compat, export
 from mams_patches.swinbert.adapter import Caption, SwinBertAdapter, generator_inputs
-from mams_patches.swinbert.fast.decoder import CachedDecoder, use_fused_attention
+from mams_patches.swinbert.fast.decoder import CachedDecoder
 from mams_patches.swinbert.fast.search import BeamRules, Greedy
+from mams_patches.swinbert.fast.vision import encode_by_windows
+from mams_patches.swinbert.settings import FRAMES_PER_SLOT
 from mams_patches.swinbert.videos import channels_first
 
 # The model's names for the tensors of a sample, in the loader's order. Only training has the last.
@@ -66,8 +69,8 @@ class SwinBertCaptioner(TrainedCaptioner):
         loaders = importlib.import_module("src.datasets.vl_dataloader")
         return loaders.build_dataset(self.args, yaml_file, self.tokenizer, is_train=for_training)
 
-    def encode(self, loaded: Sequence[Tensor]) -> Batch:
-        return self._encode(self._inputs(loaded), fused=self.fast)[0]
+    def encode(self, loaded: Sequence[Tensor]) -> Batch | Glance:
+        return self._read_video(self._inputs(loaded), [], fused=self.fast and not torch.is_grad_enabled())
 
     def loss(self, loaded: Sequence[Tensor]) -> Tensor:
         outputs = self.model(**self._inputs(loaded))
@@ -99,30 +102,44 @@ class SwinBertCaptioner(TrainedCaptioner):
                 compat.keep_on_device(hooks, inputs["img_feats"].device)
                 return tuple(self._upstream_forward(**inputs))
         tensors = {name: inputs.pop(name) for name in _INPUTS if name in inputs}
-        batch, sparsity = self._encode(tensors, fused=decodes and self.fast)
+        sparsity: list[Tensor] = []
+        batch = self._read_video(tensors, sparsity, fused=decodes and self.fast and not torch.is_grad_enabled())
         if not decodes:
             assert mams is not None
             losses = mams(batch)
             return (losses.total, torch.cat(losses.outputs), *sparsity)
         if mams is None:
+            assert isinstance(batch, Batch)
             captions = self._search(self.adapter.large, batch, **inputs)
         else:
             captions = [each.caption for each in mams.generate(batch, **inputs)]
-        ids = torch.tensor([row for caption in captions for row in caption.ids], device=batch.tokens.device)
+        ids = torch.tensor([row for caption in captions for row in caption.ids], device=batch.valid.device)
         scores = torch.tensor([value for caption in captions for value in caption.log_probabilities], device=ids.device)
         return (ids.unflatten(0, (len(batch), -1)), scores.view(len(batch), -1), *sparsity)
 
-    def _encode(self, inputs: dict[str, Tensor], *, fused: bool) -> tuple[Batch, list[Tensor]]:
-        """Upstream's forward as far as BERT: what that would be given, and the sparsity loss if there is a mask."""
+    def _read_video(self, inputs: dict[str, Tensor], sparsity: list[Tensor], *, fused: bool) -> Batch | Glance:
+        """Every frame encoded, or only a glance at them. Either way `sparsity` is filled once Swin has run."""
+        if self.mams is None or not self.mams.config.glances:
+            return self._encode(inputs, sparsity, fused=fused)
+
+        def encode(rows: Tensor, frames: Tensor) -> Batch:
+            text = {name: part[rows] for name, part in inputs.items() if name != "img_feats"}
+            return self._encode(text | {"img_feats": frames}, sparsity, fused=fused)
+
+        return glance_at_frames(inputs["img_feats"], FRAMES_PER_SLOT, encode)
+
+    def _encode(self, inputs: dict[str, Tensor], sparsity: list[Tensor], *, fused: bool) -> Batch:
+        """Upstream's forward as far as BERT. If there is a mask, `sparsity` gets its loss, which no video changes."""
         with Hooks() as hooks:
             compat.keep_on_device(hooks, inputs["img_feats"].device)
             hooks.replace(self.adapter.large, "forward", lambda **given: (given,))
             # torch's FLOP counter fails on a module that is given a view of a parameter under no_grad.
             hooks.set(vars(self.model), "sigmoid", torch.sigmoid)
             if fused:
-                use_fused_attention(hooks, self.model.swin)
-            given, *sparsity = self._upstream_forward(**inputs)
-        return Batch.of(given.pop("img_feats").unflatten(1, (self.adapter.slots, -1)), **given), sparsity
+                encode_by_windows(hooks, self.model.swin.backbone)
+            given, *sparsity[:] = self._upstream_forward(**inputs)
+        slots = inputs["img_feats"].shape[1] // FRAMES_PER_SLOT
+        return Batch.of(given.pop("img_feats").unflatten(1, (slots, -1)), **given)
 
     def _search(self, generator: Any, batch: Batch, **given: Any) -> list[Caption]:
         """`given` are the arguments of upstream's `generate`, which the scripts pass and a run does not."""
@@ -142,7 +159,9 @@ class SwinBertCaptioner(TrainedCaptioner):
             new = functools.partial(hypotheses, 1, length, options["length_penalty"], early_stopping=False)
             rules = BeamRules(beams, length - 1, self.end, new)
         prompts = batch.slots.new_full((len(batch), 1), self.start)
-        found = beam_search(CachedDecoder(generator, batch, self.mask), prompts, rules)
+        with Hooks() as hooks:
+            use_quick_layers(hooks, generator)
+            found = beam_search(CachedDecoder(generator, batch, self.mask), prompts, rules)
         return [
             Caption([ids + [self.padding] * (length - len(ids))], [rules.log_probabilities[video]])
             for video, ids in enumerate(found)

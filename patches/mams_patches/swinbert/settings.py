@@ -7,7 +7,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_
 
 from mams_patches.errors import UserError
 from mams_patches.models.vocabulary import FROM_CAPTIONS
-from mams_patches.runs.transformer_settings import TransformerSettings
+from mams_patches.runs.transformer_settings import TransformerSettings, dense_recipe
 
 FRAMES_PER_SLOT = 2
 PIXELS_PER_TOKEN = 32
@@ -117,4 +117,5 @@ _PAPER_ON_GPU = {"engine": "deepspeed", "zero_stage": 0, "precision": "fp16"}
 def recipe(size: str, method: str, dataset: str | None) -> dict[str, Any]:
     if size == "tiny":
         return dict(_TINY)
-    return _PAPER | _PAPER_DATASETS.get(dataset, {}) | (_PAPER_ON_GPU if torch.cuda.is_available() else {})
+    values = _PAPER | _PAPER_DATASETS.get(dataset, {}) | dense_recipe(method)
+    return values | (_PAPER_ON_GPU if torch.cuda.is_available() else {})

@@ -49,7 +49,7 @@ class UniVLAdapter(Adapter):
         self.model, self.search = model, search
         self.large = Generator(model)
         self.slots = model.task_config.max_frames
-        self.width = model.cross_config.hidden_size
+        self.width, self.glance_width = model.cross_config.hidden_size, model.task_config.video_dim
 
     def copy_generator(self, layers: int | None) -> Generator:
         small = copy_with_ties(self.large, self.model)

@@ -42,6 +42,7 @@ class UniVLBackbone(Backbone[UniVLSettings]):
     asset_settings = (*Backbone.asset_settings, "width", "heads", "dropout", "feature_width")
     packages = ("pandas",)
     bench_settings = MappingProxyType({"frames": 96})
+    glances = has_int8 = True
     telltale = "normalize_video.visual_norm2d.weight"
 
     def recipe(self, size: str, method: str, dataset: str | None) -> dict[str, Any]:

@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from mams_core import Batch
+from mams_core import Batch, Glance
 from mams_patches.data.manifest import Clip
 from mams_patches.hooks import Hooks
-from mams_patches.models.cached_search import Rules, beam_search
+from mams_patches.models.cached_search import Rules, beam_search, use_quick_layers
 from mams_patches.models.captioner import TrainedCaptioner
 from mams_patches.models.text.spelling import Spelling, as_written
 from mams_patches.univl import export
 from mams_patches.univl.adapter import Generator, UniVLAdapter, as_batch
-from mams_patches.univl.fast.decoder import CachedDecoder, use_fused_attention
+from mams_patches.univl.fast.decoder import CachedDecoder, speed_up_encoders, use_fused_attention
 from mams_patches.univl.fast.search import upstream_search
 from mams_patches.univl.settings import UniVLSettings
 
@@ -44,7 +44,7 @@ class UniVLCaptioner(TrainedCaptioner):
                 "caption_mask": targets["decoder_mask"],
                 "labels": targets["output_caption_ids"],
             }
-            return mams(self._encode(*inputs, **captions)).total
+            return mams(self._read_video(self._encode, *inputs, **captions)).total
 
         hooks.wrap(self.model, "forward", forward)
 
@@ -60,11 +60,12 @@ class UniVLCaptioner(TrainedCaptioner):
             )
         return DataLoader(samples, self.settings.eval_batch_size)
 
-    def encode(self, loaded: Sequence[Tensor]) -> Batch:
-        with Hooks() as hooks:
-            if self.fast:
-                use_fused_attention(hooks, self.model.bert, self.model.visual)
-            return self._encode(*self._inputs(loaded))
+    def encode(self, loaded: Sequence[Tensor]) -> Batch | Glance:
+        return self.encode_inputs(*self._inputs(loaded))
+
+    def encode_inputs(self, *inputs: Tensor) -> Batch | Glance:
+        """`encode`, for the arguments of upstream's `get_sequence_visual_output`."""
+        return self._read_video(self._encode_for_search, *inputs)
 
     def loss(self, loaded: Sequence[Tensor]) -> Tensor:
         inputs = self._inputs(loaded)
@@ -91,15 +92,34 @@ class UniVLCaptioner(TrainedCaptioner):
             return upstream_search(self.script, self.tokenizer, self.rules, generator, batch)
         with Hooks() as hooks:
             use_fused_attention(hooks, generator.cross)
-            decoder = CachedDecoder(generator, batch)
-        prompts = batch.slots.new_full((len(batch), 1), self.tokenizer.vocab["[CLS]"])
-        return [ids[1:] for ids in beam_search(decoder, prompts, self.rules)]
+            use_quick_layers(hooks, generator)
+            prompts = batch.slots.new_full((len(batch), 1), self.tokenizer.vocab["[CLS]"])
+            return [ids[1:] for ids in beam_search(CachedDecoder(generator, batch), prompts, self.rules)]
 
     def _inputs(self, loaded: Sequence[Tensor]) -> tuple[Tensor, ...]:
         """The loader's first five tensors, in the order that the model takes them."""
         device = next(self.model.parameters()).device
         return tuple(loaded[place].to(device) for place in (0, 2, 1, 3, 4))
 
+    def _read_video(self, encode: Callable[..., Batch], *inputs: Tensor, **captions: Tensor) -> Batch | Glance:
+        """Every frame through `encode`, or the features themselves as a glance. Each input is [B, 1, ...]."""
+        if self.mams is None or not self.mams.config.glances:
+            return encode(*inputs, **captions)
+        *text, features, mask = (part[:, 0] for part in inputs)
+
+        def encode_chosen(rows: Tensor, slots: Tensor) -> Batch:
+            video = (part[rows[:, None], slots] for part in (features, mask))
+            return encode(*(part[rows] for part in text), *video, **{key: ids[rows] for key, ids in captions.items()})
+
+        return Glance(features, mask.bool(), encode_chosen)
+
+    def _encode_for_search(self, *inputs: Tensor) -> Batch:
+        with Hooks() as hooks:
+            if self.fast:
+                speed_up_encoders(hooks, self.model)
+            return self._encode(*inputs)
+
     def _encode(self, *inputs: Tensor, **captions: Tensor) -> Batch:
-        text, video = self.model.get_sequence_visual_output(*inputs)
+        # The class's, because the script's evaluation has put off the model's own call under a glance.
+        text, video = type(self.model).get_sequence_visual_output(self.model, *inputs)
         return as_batch(text, video, text_mask=inputs[2], video_mask=inputs[4], **captions)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mams_core import Glance
 from mams_patches.errors import UserError
 from mams_patches.hooks import Hooks
 from mams_patches.injection import flags
@@ -51,6 +52,7 @@ class ScriptHooks:
     def __init__(self, hooks: Hooks, script: dict[str, Any]) -> None:
         self.hooks, self.script = hooks, script
         self.training_samples: Any = None
+        self.glance: Glance | None = None
         managed = trainer_in_charge.get() is not None
         compat.count_ranks_as_gpus(hooks, script, always=managed)
         hooks.wrap(script, "main", run_main)
@@ -136,7 +138,9 @@ class ScriptHooks:
 
     def eval_epoch(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         self._calibrate()
-        with autocast(self.trainer.settings.precision):
+        with autocast(self.trainer.settings.precision), Hooks() as hooks:
+            if self.config is not None and self.config.glances:
+                hooks.replace(self.captioner.model, "get_sequence_visual_output", self._only_glance)
             return original(*args, **kwargs)
 
     def beam_decode_step(self, original: Original, decoder: Any, beams: list[Any], *rest: Any) -> Any:
@@ -147,9 +151,19 @@ class ScriptHooks:
         _, _, beam_count, _, repeated = rest
         text, video, _, text_mask, video_mask = (part[::beam_count] for part in repeated)
         batch = as_batch(text, video, text_mask, video_mask)
-        captions = [each.caption for each in mams.generate(batch)] if mams else adapter.generate(adapter.large, batch)
+        if mams is None:
+            captions = adapter.generate(adapter.large, batch)
+        else:
+            captions = [each.caption for each in mams.generate(batch if self.glance is None else self.glance)]
         beams[:] = map(_FinishedBeam, captions)
         return []
+
+    def _only_glance(self, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+        """The encoders wait until `beam_decode_step` has routed. The loop gets one number a clip to repeat."""
+        glance = self.captioner.encode_inputs(*inputs)
+        assert isinstance(glance, Glance)
+        self.glance, nothing = glance, glance.embeddings.new_zeros(len(glance), 1, 1)
+        return nothing, nothing
 
     def _calibrate(self) -> None:
         """Only the first rank saves and evaluates."""

@@ -18,9 +18,18 @@ from torch.utils.flop_counter import FlopCounterMode
 
 @contextmanager
 def timed(seconds: dict[str, float], name: str) -> Iterator[None]:
+    """Adds to `seconds[name]`."""
     start = _now()
     yield
-    seconds[name] = _now() - start
+    seconds[name] = seconds.get(name, 0) + _now() - start
+
+
+@contextmanager
+def counted(counter: FlopCounterMode, flops: dict[str, float], name: str) -> Iterator[None]:
+    """Adds to `flops[name]`, from a `counter` that is running."""
+    start = counter.get_total_flops()
+    yield
+    flops[name] = flops.get(name, 0) + counter.get_total_flops() - start
 
 
 def _now() -> float:
@@ -34,13 +43,22 @@ def spread(samples: Sequence[float]) -> dict[str, float]:
 
 
 def flop_counter() -> FlopCounterMode:
-    """Counts matrix products, convolutions and attention. torch's own table leaves out the CPU's fused attention."""
+    """Counts matrix products, convolutions and attention. torch's own table lacks some of the CPU's kernels."""
 
     def attention(query: torch.Size, key: torch.Size, value: torch.Size, *rest: Any, **options: Any) -> int:
         return 2 * query[:-1].numel() * key[-2] * (query[-1] + value[-1])
 
-    on_cpu = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-    return FlopCounterMode(display=False, custom_mapping={on_cpu: attention})
+    def product(left: torch.Size, right: torch.Size, **options: Any) -> int:
+        return 2 * left.numel() * right[1]
+
+    def linear(tokens: torch.Size, weight: torch.Size, *rest: Any, **options: Any) -> int:
+        return 2 * tokens.numel() * weight[0]
+
+    aten = torch.ops.aten
+    kernels: dict[Any, Any] = {aten._scaled_dot_product_flash_attention_for_cpu: attention, aten._int_mm: product}
+    if torch.backends.mkldnn.is_available():
+        kernels[torch.ops.mkldnn._linear_pointwise] = linear
+    return FlopCounterMode(display=False, custom_mapping=kernels)
 
 
 class TensorMemory(TorchDispatchMode):
@@ -53,13 +71,18 @@ class TensorMemory(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        given = {id(each.untyped_storage()) for each in tree_leaves((args, kwargs)) if torch.is_tensor(each)}
-        for storage in (each.untyped_storage() for each in tree_leaves(result) if torch.is_tensor(each)):
+        given = set(map(id, _storages((args, kwargs))))
+        for storage in _storages(result):
             if id(storage) not in given and id(storage) not in self.alive:
                 self.alive[id(storage)] = storage.nbytes()
                 weakref.finalize(storage, self.alive.pop, id(storage))
                 self.peak = max(self.peak, sum(self.alive.values()))
         return result
+
+
+def _storages(values: Any) -> list[torch.UntypedStorage]:
+    """A weight that was packed for oneDNN has none."""
+    return [each.untyped_storage() for each in tree_leaves(values) if torch.is_tensor(each) and not each.is_mkldnn]
 
 
 def hardware() -> dict[str, Any]:

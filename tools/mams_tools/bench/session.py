@@ -10,6 +10,7 @@ import numpy as np
 
 from mams_patches import ranks
 from mams_patches.backbone import load_backbone
+from mams_patches.models.options import Loading
 from mams_patches.models.precision import choose_device, computing_in, run_precision
 from mams_patches.sources import checkout_for
 from mams_patches.training.engines import check_engine
@@ -29,9 +30,14 @@ def run_bench(
     with_training: bool,
     settings: Mapping[str, Any],
     checkout: Path | None,
+    brief: bool = False,
 ) -> dict[str, Any]:
     """The setting `precision` holds for captioning too. Without it, each is as the recipe's run would have it."""
     backbone, patched = load_backbone(name), checkout_for(name, checkout)
+    asked = settings.get("precision", "auto")
+    if asked == "int8":  # Nothing trains in it.
+        backbone.settings_of(Loading(precision=asked), name)
+        settings = {key: value for key, value in settings.items() if key != "precision"}
     count = max(videos, _TRAINING_VIDEOS)
     fixed = {
         "from_scratch": True,
@@ -47,7 +53,7 @@ def run_bench(
         plan = make_plan(request)
         check_engine(plan.settings)
         device, trained = choose_device("auto"), plan.settings.precision
-        precision = run_precision(settings.get("precision", "auto"), trained, device)
+        precision = run_precision(asked, trained, device)
         clips = [backbone.bench_clip(plan.settings, folder / f"clip{index}", random) for index in range(count)]
         run = create_run(request, plan, clips, data_digest="")
         ranks.start_process_group()
@@ -56,7 +62,7 @@ def run_bench(
             assert mams is not None
             captioner.autocast = functools.partial(computing_in, precision, device)
             captioner.fix_length(backbone.bench_steps)
-            result = inference.compare(captioner, mams, next(iter(captioner.load(clips[:videos]))), repeats)
+            result = inference.compare(captioner, mams, next(iter(captioner.load(clips[:videos]))), repeats, brief)
             result["training_step"] = None
             if with_training:
                 captioner.fast = False

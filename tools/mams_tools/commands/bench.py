@@ -22,6 +22,7 @@ def bench(
     videos: Annotated[int | None, typer.Option(min=1, help="Default: 20 for smolvlm, else one batch of 1.")] = None,
     repeats: Annotated[int | None, typer.Option(min=1, help="Timed rounds. Default: 1 for smolvlm, else 3.")] = None,
     training: Annotated[bool, typer.Option(help="Time a training step too, where there is one.")] = True,
+    brief: Annotated[bool, typer.Option("--brief", help="Not for smolvlm. Run only what the speed-ups need.")] = False,
     device: options.DeviceOption = "auto",
     precision: options.PrecisionOption = "auto",
     glance: options.GlanceOption = None,
@@ -37,7 +38,7 @@ def bench(
         from mams_tools.bench import real_clips, session
 
         if backbone in packages_with("pretrained"):
-            _refuse(backbone, size=size, set=assignments)
+            _refuse(backbone, size=size, set=assignments, brief=brief)
             if data is None:
                 raise UserError(f"{backbone} is timed on real clips; give their manifest with --data")
             loading = Loading(device, precision, glance, checkout)
@@ -48,11 +49,9 @@ def bench(
             lines = _real_clips_report(result)
         else:
             _refuse(backbone, data=data, model=model, **changed(Loading(device, glance=glance)))
-            if precision == "int8":
-                raise UserError(f"--precision int8 is for a pretrained model; for {backbone} choose bf16, fp16 or fp32")
             settings = options.parse_assignments(assignments) | changed(Loading(precision=precision))
             result = session.run_bench(
-                backbone, size or "paper", videos or 1, repeats or 3, training, settings, checkout
+                backbone, size or "paper", videos or 1, repeats or 3, training, settings, checkout, brief
             )
             lines = _report(result)
     emit(result, "\n".join(lines), as_json)
@@ -85,16 +84,21 @@ def _report(result: dict[str, Any]) -> Iterator[str]:
     yield f"{model}: {result['videos']} x {result['frames']} frames"
     yield _machine(result)
     yield f"The weights are random, so every caption is fixed at {result['fixed_steps']} steps."
-    yield f"Seconds are the median (least to most) of {result['repeats']} interleaved rounds, after a warm-up.\n"
-    yield f"{'':<12}{'encode':>9}{'route':>9}{'generate':>9}{'GFLOP':>10}{'peak MiB':>10}  total"
+    yield f"Seconds are the median (least to most) of {result['repeats']} interleaved rounds.\n"
+    yield f"{'':<14}{'encode':>9}{'route':>9}{'generate':>9}{'GFLOP':>10}{'peak MiB':>10}  total"
     for name, variant in result["variants"].items():
         stages = "".join(f"{variant['seconds'][stage]['median']:>9.3f}" for stage in ("encode", "route", "generate"))
-        counts = f"{variant['flops'] / 1e9:>10.1f}{variant['peak_memory_bytes'] / 2**20:>10.1f}"
-        yield f"{name:<12}{stages}{counts}  {_ranged(variant['seconds']['total'], '.3f')}"
+        counts = " " * 20
+        if variant["flops"] is not None:
+            counts = f"{variant['flops'] / 1e9:>10.1f}{variant['peak_memory_bytes'] / 2**20:>10.1f}"
+        yield f"{name:<14}{stages}{counts}  {_ranged(variant['seconds']['total'], '.3f')}"
     yield f"\nspeed-up of the fast path: {_ranged(result['speedup_spread'], '.1f')}"
-    routing_time = _ranged(result["routing_time_overhead"], ".2%")
-    yield f"routing adds {result['routing_overhead']:.2%} of FLOPs and {routing_time} of time"
-    yield f"captions equal to upstream's: {'yes' if result['captions_equal'] else 'NO'}"
+    yield f"speed-up under mams-glance, which reads fewer frames: {_ranged(result['speedup_glance_spread'], '.1f')}"
+    yield f"the encoder's FLOPs fall by {1 - result['encoder_flops_glance'] / result['encoder_flops']:.1%} there"
+    if result["routing_overhead"] is not None:
+        routing_time = _ranged(result["routing_time_overhead"], ".2%")
+        yield f"routing adds {result['routing_overhead']:.2%} of FLOPs and {routing_time} of time"
+    yield f"the fast path's captions equal upstream's: {'yes' if result['captions_equal'] else 'NO'}"
     if step := result["training_step"]:
         times = ", ".join(f"{method} {_ranged(seconds, '.2f')}" for method, seconds in step["seconds"].items())
         batch = f"{step['videos']} videos in {step['precision']}"

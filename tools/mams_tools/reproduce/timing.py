@@ -60,8 +60,11 @@ def _seconds_per_video(captioner: Captioner, clips: Sequence[Clip]) -> dict[str,
                     mams.configure_inference(module=module, inference_share=None)
                 with timed(rounds[-1], measure), captioner.autocast():
                     batch = captioner.encode(loaded)
-                    assert isinstance(batch, Batch)
-                    _ = mams.generate(batch) if mams else captioner.adapter.generate(captioner.adapter.large, batch)
+                    if mams is not None:
+                        mams.generate(batch)
+                    else:
+                        assert isinstance(batch, Batch)
+                        captioner.adapter.generate(captioner.adapter.large, batch)
     if mams is not None and config is not None:
         mams.config = config
     return {measure: statistics.median(each[measure] for each in rounds[1:]) for measure in modules}

@@ -61,21 +61,25 @@ class KeyValueCache:
     def attend(self, states: Tensor) -> Tensor:
         """The context [V·K, n, D] of `states`. If they were appended, each sees the words up to itself."""
         query = split_heads(self.layer.query(states), self.heads)
+        if self.words is None:
+            assert self.video is not None
+            mask = None if self.mask is None else self.mask.to(query.dtype)
+            attended = scaled_dot_product_attention(self._by_video(query), self.video[0], self.video[1], mask)
+            return self._by_beam(attended, len(query)).transpose(1, 2).flatten(2)
+        if self.video is None and query.shape[2] == 1:
+            return scaled_dot_product_attention(query, self.words[0], self.words[1]).transpose(1, 2).flatten(2)
         query = query * query.shape[-1] ** -0.5
         scores = []
         if self.video is not None:
             to_video = self._by_video(query) @ self.video[0].mT
             scores.append(self._by_beam(to_video if self.mask is None else to_video + self.mask, len(query)))
-        if self.words is not None:
-            new, seen = query.shape[2], self.words[0].shape[2]
-            later = torch.ones(new, seen, dtype=torch.bool, device=query.device).triu(seen - new + 1)
-            scores.append((query @ self.words[0].mT).masked_fill(later, -torch.inf))
+        new, seen = query.shape[2], self.words[0].shape[2]
+        later = torch.ones(new, seen, dtype=torch.bool, device=query.device).triu(seen - new + 1)
+        scores.append((query @ self.words[0].mT).masked_fill(later, -torch.inf))
         weights = torch.cat(scores, -1).softmax(-1).to(query.dtype).split([part.shape[-1] for part in scores], -1)
-        context = torch.zeros_like(query)
+        context = weights[-1] @ self.words[1]
         if self.video is not None:
             context += self._by_beam(self._by_video(weights[0]) @ self.video[1], len(query))
-        if self.words is not None:
-            context += weights[-1] @ self.words[1]
         return context.transpose(1, 2).flatten(2)
 
     def _project(self, states: Tensor) -> tuple[Tensor, ...]:

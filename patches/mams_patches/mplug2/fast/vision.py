@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from mams_patches.hooks import Hooks
-from mams_patches.models.cached_search import split_heads
+from mams_patches.models.cached_search import encoder_linear, split_heads
 
 _QUICK_GELU = 1.702
 
@@ -23,28 +23,31 @@ def keep_one_layout(hooks: Hooks, visual: Any) -> None:
             states[:, :, 1:] += _local_temporal(block.lmhra1, states)[:, :, 1:]
             states += _within_frames(block.attn, block.ln_1(states))
             states[:, :, 1:] += _local_temporal(block.lmhra2, states)[:, :, 1:]
-            states += block.mlp.c_proj(_quick_gelu_(block.mlp.c_fc(block.ln_2(states))))
+            states += _linear(block.mlp.c_proj, _quick_gelu_(_linear(block.mlp.c_fc, block.ln_2(states))))
         return states.flatten(0, 1).transpose(0, 1)
 
     hooks.replace(visual.transformer, "forward", forward)
 
 
 def _within_frames(attention: Any, states: Tensor) -> Tensor:
-    projected = functional.linear(states.flatten(0, 1), attention.in_proj_weight, attention.in_proj_bias)
+    projected = encoder_linear(states.flatten(0, 1), attention.in_proj_weight, attention.in_proj_bias)
     query, key, value = (split_heads(part, attention.num_heads) for part in projected.chunk(3, -1))
     attended = functional.scaled_dot_product_attention(query, key, value)
-    output: Tensor = attention.out_proj(attended.transpose(1, 2).reshape(states.shape))
-    return output
+    return _linear(attention.out_proj, attended.transpose(1, 2).reshape(states.shape))
 
 
 def _local_temporal(layer: Any, states: Tensor) -> Tensor:
     """Its outer convolutions are linear layers, and the inner one mixes each channel over three frames."""
-    narrow = functional.linear(layer.ln(states), layer.down_proj.weight.flatten(1), layer.down_proj.bias)
+    narrow = _linear(layer.down_proj, layer.ln(states))
     before, now, after = layer.conv.weight.flatten(1).T.contiguous()
     mixed = torch.addcmul(layer.conv.bias, narrow, now)
     mixed[:, 1:].addcmul_(narrow[:, :-1], before)
     mixed[:, :-1].addcmul_(narrow[:, 1:], after)
-    return functional.linear(_quick_gelu_(mixed), layer.up_proj.weight.flatten(1), layer.up_proj.bias)
+    return _linear(layer.up_proj, _quick_gelu_(mixed))
+
+
+def _linear(layer: Any, states: Tensor) -> Tensor:
+    return encoder_linear(states, layer.weight, layer.bias)
 
 
 def _quick_gelu_(states: Tensor) -> Tensor:

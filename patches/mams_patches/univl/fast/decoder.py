@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from mams_core import Batch
 from mams_patches.hooks import Hooks
-from mams_patches.models.cached_search import KeyValueCache, self_attention
+from mams_patches.models.cached_search import KeyValueCache, encoder_linear, self_attention, use_quick_layers
 from mams_patches.univl.adapter import Generator, generator_inputs
 
 _MASKED = -10000.0  # what upstream adds to the score of padding
@@ -17,8 +18,14 @@ class CachedDecoder:
     def __init__(self, generator: Generator, batch: Batch) -> None:
         self.decoder = generator.decoder
         self.layers = self.decoder.decoder.layer
-        memory, _, visible = generator._get_cross_output(*generator_inputs(batch))
-        mask = (1 - visible.to(memory.dtype)) * _MASKED
+        text, video, text_mask, video_mask = generator_inputs(batch)
+        is_video = torch.cat([torch.zeros_like(text_mask), torch.ones_like(video_mask)], dim=1)
+        states = generator.cross.embeddings(torch.cat([text, video], dim=1), is_video)
+        # Every token has its position by now, so what is padding in all the clips can go.
+        visible = torch.cat([text_mask, video_mask], dim=1)
+        used = visible.bool().any(0)
+        mask = (1 - visible[:, used].to(states.dtype)) * _MASKED
+        memory = generator.cross.encoder(states[:, used], mask[:, None, None], output_all_encoded_layers=False)[-1]
         self.words = [KeyValueCache(layer.slf_attn.att) for layer in self.layers]
         self.video = [KeyValueCache(layer.enc_attn.att, memory, mask) for layer in self.layers]
         self.caches = [*self.words, *self.video]
@@ -32,6 +39,20 @@ class CachedDecoder:
             states = layer.output(layer.intermediate(states), states)
         logits: Tensor = self.decoder.classifier(states)[:, 0]
         return logits
+
+
+def speed_up_encoders(hooks: Hooks, model: Any) -> None:
+    """For inference only. BERT stops at the longest transcript, and gives zeros for the padding that nothing reads."""
+
+    def without_padding(bert: Callable[..., Any], ids: Tensor, types: Tensor, mask: Tensor, **options: Any) -> Any:
+        length = int(mask.sum(1).max())
+        layers, pooled = bert(ids[:, :length], types[:, :length], mask[:, :length], **options)
+        return [nn.functional.pad(layers[-1], (0, 0, 0, ids.shape[1] - length))], pooled
+
+    hooks.wrap(model.bert, "forward", without_padding)
+    use_fused_attention(hooks, model.bert, model.visual)
+    for encoder in (model.bert.encoder, model.visual.encoder):
+        use_quick_layers(hooks, encoder, encoder_linear)
 
 
 def use_fused_attention(hooks: Hooks, *encoders: Any) -> None:
