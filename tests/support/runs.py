@@ -61,6 +61,8 @@ def hidden(folder):
 
 def files_that_name(path, folder):
     return [file for file in folder.rglob("*") if file.is_file() and bytes(path) + b"/" in file.read_bytes()]
+
+
 def killed(after, *arguments, **settings):
     """A run whose training ended at once, in step `after` + 1."""
 

@@ -45,6 +45,7 @@ class GitBackbone(Backbone[GitSettings]):
         self, settings: GitSettings, captions: Sequence[str], assets: Path, given: Collection[str]
     ) -> GitSettings:
         return building.fit_to_captions(settings, captions, assets, may_lengthen="max_words" not in given)
+
     def asset_files(self, settings: GitSettings) -> list[str]:
         return [building.VOCABULARY, "config.json"]
 

@@ -18,8 +18,8 @@ from mams_patches.errors import UserError
 from mams_patches.hooks import Hooks
 from mams_patches.models.cached_search import beam_search, use_quick_layers
 from mams_patches.models.captioner import TrainedCaptioner
-from mams_patches.models.text.spelling import Spelling, as_written
 from mams_patches.models.glance import glance_at_frames
+from mams_patches.models.text.spelling import Spelling, as_written
 from mams_patches.mplug2 import data
 from mams_patches.mplug2.adapter import MEMORY, Generator, MPlug2Adapter
 from mams_patches.mplug2.fast.decoder import CachedDecoder

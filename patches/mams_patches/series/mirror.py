@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mams_patches.errors import UserError
-from mams_patches.series.locking import hold_cache, working_in
 from mams_patches.files import cache_dir, can_write_in
+from mams_patches.series.locking import hold_cache, working_in
 from mams_patches.series.patchfile import render
 from mams_patches.series.patching import apply_series, patch_status
 from mams_patches.series.record import RECORD

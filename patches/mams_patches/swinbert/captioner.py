@@ -19,8 +19,8 @@ from mams_patches.data.prefetch import read_in_batches
 from mams_patches.hooks import Hooks
 from mams_patches.models.cached_search import beam_search, use_quick_layers
 from mams_patches.models.captioner import TrainedCaptioner
-from mams_patches.models.text.spelling import Spelling, as_written
 from mams_patches.models.glance import glance_at_frames
+from mams_patches.models.text.spelling import Spelling, as_written
 from mams_patches.swinbert import compat, export
 from mams_patches.swinbert.adapter import Caption, SwinBertAdapter, generator_inputs
 from mams_patches.swinbert.fast.decoder import CachedDecoder

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from mams_patches.files import atomic_path, cache_dir
 from mams_patches.injection.stand_ins.downloads import bert_file, bert_weights
-from mams_patches.series.locking import hold_cache
 from mams_patches.models.weights import read_weights, save_with_torch
+from mams_patches.series.locking import hold_cache
 
 
 def bert_folder(name: str, modules: Path, *, with_weights: bool) -> str:

@@ -8,9 +8,9 @@ from typing import Any
 from mams_core import MamsConfig
 from mams_patches.models.options import Routing
 from mams_patches.runs.checkpoints import is_finished
-from mams_patches.runs.settings import TrainSettings, format_value
 from mams_patches.runs.folder import open_run
 from mams_patches.runs.layout import is_run
+from mams_patches.runs.settings import TrainSettings, format_value
 from mams_patches.series.checkouts import upstream
 from mams_tools.reproduce.fingerprints import fingerprint
 from mams_tools.reproduce.inputs import Source, Weights

@@ -86,6 +86,8 @@ def usable_clips(name: str, settings: TrainSettings, manifest: Path) -> tuple[li
 def require_same_clips(run: Run, manifest: Path, clips: Sequence[Clip]) -> None:
     if data.digest(clips) != run.data_digest:
         raise UserError(f"{manifest} no longer gives the clips that {run.folder} began on; restore it to resume")
+
+
 def _verify(run: Run) -> None:
     """The best checkpoint too, which the run may still end with."""
     backbone, saved = load_backbone(run.backbone), checkpoints.list_checkpoints(run)
