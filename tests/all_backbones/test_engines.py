@@ -22,6 +22,7 @@ ENGINES = {
 SCHEDULE = {"steps": 6}  # over the end of an epoch
 CASES = {
     **{name: {"settings": settings} for name, settings in ENGINES.items()},
+    **{f"{name}, glance": {"settings": ENGINES[name], "glances": True} for name in ("ddp", "zero-2")},
     "schedule": {"settings": TWO_RANKS | SCHEDULE, "use_sgd": False},
     "zero-2 unfixed": {"settings": ENGINES["zero-2"], "with_fix": False},  # last, because it can end the ranks
 }
@@ -78,6 +79,13 @@ def test_three_sgd_steps_match_one_process(two_ranks, alone, one_process, engine
     first, second = two_ranks[engine]["margins"]
     assert len(first) == 3 * 8 + 8
     assert torch.equal(first, second)
+
+
+def test_ranks_that_encode_different_lengths_match_one_process(two_ranks, prepared, record_property):
+    expected = run_case(*prepared, TWO_MICRO_BATCHES, glances=True)["update"]
+    errors = [error_of(two_ranks[f"{engine}, glance"], expected) for engine in ("ddp", "zero-2")]
+    record_property("errors", errors)
+    assert all(error <= 1e-4 for error in errors)
 
 
 def assert_goes_wrong(result, expected):

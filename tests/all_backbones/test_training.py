@@ -243,6 +243,9 @@ def test_bench(micro):
     assert routing_flops[0] > 0
     assert result["routing_overhead"] * flops["fast"] == pytest.approx(routing_flops[0])
     assert result["training_step"]["small_share"] == 0.5
+    assert 0 < result["encoder_flops_glance"] < result["encoder_flops"]
+    seconds = {name: variant["seconds"]["total"]["median"] for name, variant in result["variants"].items()}
+    assert result["speedup_glance"] == seconds["upstream"] / seconds["glance-small"]
 
 
 @pytest.mark.parametrize(

@@ -22,13 +22,13 @@ def manifest(real_data):
     return real_data / "msvd-16" / "manifest.jsonl"
 
 
-@pytest.mark.parametrize("method", ["baseline", "mams"])
+@pytest.mark.parametrize("method", ["baseline", "mams", "mams-glance"])
 def test_tiny_learns_the_training_clips(mams, manifest, tmp_path, method):
     run = tmp_path / "run"
     mams("train", "--backbone=mplug2", "--size=tiny", f"--method={method}", f"--data={manifest}", f"--out={run}")
     result = json.loads(mams("evaluate", run, "--split=train", "--metrics=cider", "--json").stdout)
     captions = {json.loads(row)["caption"] for row in (run / "predictions" / "train.jsonl").read_text().splitlines()}
-    print(f"{method}: CIDEr {result['cider']:.1f}, {len(captions)} captions")
+    print(f"{method}: CIDEr {result['cider']:.1f}, {len(captions)} captions, {result['small_share']} small")
     assert result["cider"] > 90
     assert len(captions) >= 4
 

@@ -50,6 +50,17 @@ def test_mams_is_found_with_or_without_the_sidecar(script, inputs, command, tmp_
     assert "missing (mams." not in caplog.text
 
 
+def test_the_script_trains_with_the_glance_and_its_checkpoint_asks_for_the_method(script, inputs, tmp_path):
+    script(tmp_path, "--mams-method=mams-glance", "--mams-coverage=-2")
+    files, expected = scripts_result(checkpoint := tmp_path / "checkpoint_best.pth", inputs)
+    assert all(expected)
+    assert source_of(checkpoint, inputs.checkout).config == MamsConfig.for_method("mams-glance", coverage=-2)
+    assert loaded_captions(checkpoint, inputs.checkout, files) == expected
+    with pytest.raises(UserError, match="--set router=glance"):
+        source_of(copy := alone(checkpoint, tmp_path), inputs.checkout)
+    assert source_of(copy, inputs.checkout, router="glance").config.glances
+
+
 @pytest.mark.slow
 def test_captions_that_depend_on_the_video_are_the_scripts(script, inputs, tmp_path):
     flags = ("--mams-method=mams", "--mams-fix-prompt", "--accum_steps=1", "--no_randaug")

@@ -11,7 +11,7 @@ import pytest
 from ruamel.yaml import YAML
 
 from mams_core import MamsConfig
-from mams_patches.backbone import describe_backbone, load_backbone
+from mams_patches.backbone import load_backbone
 from mams_patches.hooks import Hooks
 from mams_patches.injection import flags
 from mams_patches.injection.script import loaded_script
@@ -86,8 +86,7 @@ def check_method(name, plan, args, main_method="mams"):
     assert flags.config_from(args) == MamsConfig.for_method(method, small_share=share, **changes)
 
 
-def glance_runs(name):
-    return ["mams-glance", "mams-glance-even"] * describe_backbone(name).glances
+GLANCE_RUNS = ["mams-glance", "mams-glance-even"]
 
 
 def differences(ours, theirs):
@@ -137,7 +136,7 @@ def test_swinbert(commands):
         assert (settings.engine, settings.zero_stage, settings.precision) == ("deepspeed", 0, "fp16")
         check_method(name, plan, ours)
         count += 1
-    assert count == 28 + 3 * (3 + len(glance_runs("swinbert")))
+    assert count == 28 + 3 * (3 + len(GLANCE_RUNS))
 
 
 def test_univl(commands):
@@ -154,7 +153,7 @@ def test_univl(commands):
         check_method(name, plan, ours)
         frames[name.split("-", 2)[2].rsplit("-", 2)[0]] = ours.max_frames
         assert plan.mams is None or plan.mams.small_slots(ours.max_frames) == (16,)
-    with_mams = dict.fromkeys(["mams", "random-frames", "mams-learned", *glance_runs("univl")], 32)
+    with_mams = dict.fromkeys(["mams", "random-frames", "mams-learned", *GLANCE_RUNS], 32)
     assert frames == {"baseline": theirs.max_frames, "baseline-32-frames": 32, "even-frames": 16, **with_mams}
 
 
@@ -196,4 +195,4 @@ def test_mplug2(commands, monkeypatch):
         assert ours.checkpoint == "mPLUG2_Pretrain.pth"
         check_method(name, plan, ours, "mams-adaptive")
         count += 1
-    assert count == 2 * (5 + len(glance_runs("mplug2")))
+    assert count == 2 * (5 + len(GLANCE_RUNS))

@@ -14,7 +14,6 @@ from pathlib import Path
 import psutil
 import pytest
 
-from mams_patches.backbone import describe_backbone
 from mams_patches.data.manifest import read_manifest, write_manifest
 from mams_patches.models.options import Routing
 from mams_patches.runs.checkpoints import chosen_checkpoint
@@ -81,8 +80,6 @@ def test_it_survives_a_kill_and_a_failed_run_and_then_trains_nothing(command, ma
 
 
 def test_the_glances_rows_hold_what_evaluate_gives(manifests, tmp_path, without_java):
-    if not describe_backbone("univl").glances:
-        pytest.skip("UniVL cannot train with mams-glance")
     settings = micro("univl").settings | {"steps": 2, "coverage": 1.0}
     data = {"youcook2": [manifests("features")]}
     study = Study(Options(tmp_path, [2], "tiny", controls=True, backbones=["univl"], data=data, settings=settings))

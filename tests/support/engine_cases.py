@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import torch
 
+from mams_core import MamsConfig
 from mams_patches import ranks
 from mams_patches.backbone import load_backbone
 from mams_patches.hooks import Hooks
@@ -66,8 +67,10 @@ class DictatedTrainer(RunTrainer):
             calibrate(self.captioner, self.train_clips, 8)
 
 
-def run_case(run, clips, checkout, settings, use_sgd=True, with_fix=True):
+def run_case(run, clips, checkout, settings, use_sgd=True, with_fix=True, glances=False):
     backbone, run = load_backbone(run.backbone), replace(run, settings=run.settings | settings)
+    if glances:
+        run = replace(run, method="mams-glance", mams=MamsConfig.for_method("mams-glance"))
     trainer = DictatedTrainer(run, backbone.settings(run), clips, [])
     trainer.use_sgd, trainer.with_fix = use_sgd, with_fix
     with Hooks() as trainer.hooks, trainer.in_charge():

@@ -10,6 +10,7 @@ from mams_patches.runs.checkpoints import chosen_checkpoint
 from mams_patches.runs.folder import open_run
 from mams_patches.swinbert.adapter import generator_inputs
 from mams_patches.swinbert.backbone import BACKBONE
+from mams_patches.swinbert.fast.vision import encode_by_windows
 
 
 @pytest.fixture
@@ -61,10 +62,25 @@ def test_fast_path_gives_upstreams_token_ids(captioner, clips, module, beams, le
         assert fast.log_probabilities == pytest.approx(upstream.log_probabilities, abs=1e-4)
 
 
-@pytest.mark.parametrize("piece", [2**19, 700])  # Only the second cuts tensors of this size into pieces.
+@pytest.mark.parametrize("piece", [2**20, 700])  # Only the second cuts tensors of this size into pieces.
+@pytest.mark.parametrize(("frames", "height", "width"), [(2, 32, 32), (8, 64, 64), (10, 40, 72), (6, 8, 100)])
 @torch.no_grad()
-def test_fast_path_calls_neither_upstreams_decoder_nor_its_attention(captioner, clips, monkeypatch, piece):
-    monkeypatch.setattr("mams_patches.swinbert.fast.decoder._PIECE", piece)
+def test_the_fast_encoder_agrees_with_upstreams_on_any_grid(captioner, monkeypatch, piece, frames, height, width):
+    """Windows are padded, shifted, or larger than the grid."""
+    monkeypatch.setattr("mams_patches.swinbert.fast.vision._PIECE", piece)
+    torch.manual_seed(0)
+    swin, pixels = captioner.model.swin.backbone, torch.randn(2, 3, frames, height, width)
+    for name, parameter in swin.named_parameters():
+        if "bias" in name:  # As trained here they are too small to show a mistake.
+            parameter.normal_()
+    expected = swin(pixels)
+    with Hooks() as hooks:
+        encode_by_windows(hooks, swin)
+        torch.testing.assert_close(swin(pixels), expected, atol=1e-4, rtol=1e-4)
+
+
+@torch.no_grad()
+def test_fast_path_calls_neither_upstreams_decoder_nor_its_attention(captioner, clips):
     loaded, calls, tokens = first_batch(captioner, clips), {}, {}
     for captioner.fast in (True, False):
         with Hooks() as hooks:

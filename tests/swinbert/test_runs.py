@@ -108,7 +108,7 @@ def test_paper_recipes_keep_their_batch_on_any_number_of_gpus(dataset, batch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", ["baseline", "mams"])
+@pytest.mark.parametrize("method", ["baseline", "mams", "mams-glance"])
 def test_the_tiny_recipe_learns_real_clips(mams, real_data, tmp_path, method):
     checkout_or_skip("swinbert")
     manifest, run = real_data / "msvd-16" / "manifest.jsonl", tmp_path / "run"
@@ -116,7 +116,7 @@ def test_the_tiny_recipe_learns_real_clips(mams, real_data, tmp_path, method):
     result = json.loads(mams("evaluate", run, "--split=train", "--metrics=cider", "--json").stdout)
     rows = [json.loads(line) for line in (run / "predictions" / "train.jsonl").read_text().splitlines()]
     distinct = len({row["caption"] for row in rows})
-    print(f"{method}: CIDEr {result['cider']:.1f}, {distinct} distinct captions")
+    print(f"{method}: CIDEr {result['cider']:.1f}, {distinct} distinct captions, {result['small_share']} small")
     assert result["cider"] > 90
     assert distinct >= 4
 

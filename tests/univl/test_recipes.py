@@ -175,6 +175,16 @@ def test_a_baseline_captions_as_in_the_script(workspace, manifests, command, tmp
         source_of(copy, checkout)
 
 
+def test_the_script_glances_at_the_features(workspace, manifests, command, tmp_path):
+    flags = ("--mams-method=mams-glance", "--mams-coverage=-2", "--lr=0.005", "--epochs=4", "--batch_size=4")
+    expected = run_here(workspace, tmp_path, "--do_train", *flags)
+    assert len(set(expected)) > 1
+    best = Path(re.findall(r"Model loaded from (.*)", (tmp_path / "log.txt").read_text())[-1])
+    clips, checkout = read_manifest(manifests("features"))[:16], workspace[0] / "UniVL"
+    assert source_of(best, checkout).config == MamsConfig.for_method("mams-glance", coverage=-2)
+    assert evaluated_captions(command, best, checkout, clips, tmp_path, "--set=missing_transcript=") == expected
+
+
 def test_the_readmes_msrvtt_command_runs_without_a_launcher(workspace, tmp_path):
     names = [f"clip{index}" for index in range(6513 + 497 + 2)]  # Upstream splits by position.
     captions = [{"video_id": name, "caption": "blue water"} for name in (*names[:8], *names[-2:])]
