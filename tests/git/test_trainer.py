@@ -192,6 +192,15 @@ def test_other_trainers_are_left_alone(plain, rows, tmp_path):
     assert trainer.evaluate()["eval_loss"] == pytest.approx(other.evaluate()["eval_loss"])
 
 
+def test_a_loss_of_the_callers_trains_the_large_module_with_a_warning(plain, rows, tmp_path):
+    trainer = trainer_for(model := git.attach(plain()), tmp_path, rows)
+    trainer.compute_loss_func = lambda outputs, labels, **_: outputs.logits.square().mean()
+    before = model.output.weight.detach().clone()
+    with pytest.warns(UserWarning, match="only the large module is trained"):
+        trainer.train()
+    assert not torch.equal(model.output.weight, before)
+
+
 def test_what_would_lose_mams_is_refused(plain, rows, tmp_path):
     with pytest.raises(UserError, match="init_lora_weights"):
         with_lora(git.attach(plain()), target_modules=r"git\..*query", init_lora_weights="pissa")
@@ -199,8 +208,6 @@ def test_what_would_lose_mams_is_refused(plain, rows, tmp_path):
         builder(plain, "mams", LORA)().add_adapter("other", peft.LoraConfig(**LORA))
     with pytest.raises(UserError, match="label_smoothing_factor"):
         trainer_for(git.attach(plain()), tmp_path, rows, label_smoothing_factor=0.1).train()
-    with pytest.raises(UserError, match="push_to_hub"):
-        git.save(git.attach(plain()), tmp_path, push_to_hub=True)
     trainer = trainer_for(git.attach(plain()), tmp_path, rows)
     trainer.train_dataset = None
     with pytest.raises(UserError, match="train_dataset"):

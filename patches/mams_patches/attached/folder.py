@@ -1,5 +1,6 @@
 """MAMS's files, which lie beside those of an ordinary transformers or PEFT folder."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -33,7 +34,7 @@ def save_with_mams(model: Any, save_large: Any, folder: Path, *args: Any, **opti
     """`save_large` is the `save_pretrained` that `model` had without MAMS."""
     mams, inner = require_mams(model), unwrapped(model)
     if options.get("push_to_hub"):
-        raise UserError("push_to_hub=True would leave MAMS's files behind; use model.push_to_hub, or upload the folder")
+        warnings.warn(f"push_to_hub=True uploads the large model alone; for MAMS, upload {folder}", stacklevel=2)
     if (state := options.get("state_dict")) is not None:
         options["state_dict"] = {name: each for name, each in state.items() if "mams" not in name.split(".")}
     with hiding_mams(model):

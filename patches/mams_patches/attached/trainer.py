@@ -5,6 +5,7 @@ callback. So the model finds the `Trainer` that calls it, and extends that one i
 """
 
 import logging
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -109,8 +110,10 @@ def _check(trainer: Any) -> None:
     if mams_of(_model(trainer)) is None:
         return
     join_peft(trainer.model)
-    if trainer.label_smoother is not None or trainer.compute_loss_func is not None:
-        raise UserError("label_smoothing_factor and compute_loss_func would replace MAMS's loss; leave them out")
+    if trainer.compute_loss_func is not None:
+        warnings.warn("compute_loss_func replaces MAMS's loss, so only the large module is trained", stacklevel=1)
+    elif trainer.label_smoother is not None:
+        raise UserError("label_smoothing_factor would replace MAMS's loss; leave it out")
     if trainer.args.n_gpu > 1:
         raise UserError("MAMS cannot run under DataParallel; launch with torchrun, or show the program one GPU")
     zero_stage = trainer.accelerator.state.deepspeed_plugin.zero_stage if trainer.is_deepspeed_enabled else 0
