@@ -81,3 +81,25 @@ def test_dense_captioning_results(read):
 def test_refusals(read, content, message):
     with pytest.raises(UserError, match=message):
         read(content, CLIPS)
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ([{"id": 1, "pred": None, "caption": "Reference"}], {"1": ""}),
+        ([{"id": 1, "caption": "Reference"}, {"id": 2, "pred": "W", "caption": "Reference"}], {"1": "", "2": "W"}),
+        ("id,caption,generated_text\n1,Reference,W", {"1": "W"}),
+        ("id,caption,pred\n1,W,3", {"1": "W"}),
+    ],
+)
+def test_a_reference_or_a_class_is_not_scored(read, content, expected):
+    assert read(content, CLIPS) == expected
+
+
+@pytest.mark.parametrize(
+    ("content", "warning"),
+    [("id,caption,output\n1,A,B", "and not `output`"), ("id,video,caption\n1,1.mp4,W", "name different clips")],
+)
+def test_a_doubtful_reading_gets_a_warning(read, caplog, content, warning):
+    read(content, CLIPS)
+    assert warning in caplog.text

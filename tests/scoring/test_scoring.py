@@ -171,14 +171,14 @@ def test_read_only_install_in_a_path_with_spaces(tmp_path):
         "from mams_patches.scoring import compare, java;"
         "same, other = {'a': 'A dog runs.', 'b': 'a cat'}, {'a': '', 'b': ''};"
         "s, _, d = compare(same, other, {'a': ['a dog runs'], 'b': ['a cat']}, ['meteor']);"
-        "print(s.values['meteor'], d['meteor'].low, s.notes, java.jar('meteor', '').parent)"
+        "print(s.values['meteor'], d['meteor'].low, len(s.notes), java.jar('meteor', '').parent)"
     )
     environment = {**os.environ, "PYTHONPATH": str(install.parent), "PYTHONDONTWRITEBYTECODE": "1"}
     done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True, timeout=600)
     after = [folder.stat().st_mtime_ns for folder in folders]
     for folder in folders:
         folder.chmod(0o755)
-    assert done.stdout.strip() == f"100.0 100.0 [] {install}", done.stderr
+    assert done.stdout.strip() == f"100.0 100.0 1 {install}", done.stderr  # The note is of the empty ones.
     assert after == before
 
 

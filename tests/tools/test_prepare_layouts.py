@@ -334,12 +334,74 @@ def test_two_lists_are_paired_by_line(prepare):
         (table(["video", "caption"], ["a", "['A' 'B' ... 'Y' 'Z']"]), "line 2: the list .* was shortened"),
         ({"train": ROWS["a"], "extra": ROWS["b"]}, "'extra' is not a split"),
         ({"train": [ROWS["a"][0] | {"split": "test"}]}, "its split is test, but it stands under train"),
+        ({"video": "a", "question": "Who?", "answer": "Him"}, "no `caption`"),
+        ({"train": [{"film": "a", "caption": "W"}], "test": [{"film": "b", "caption": "W"}]}, "--video-column"),
         ([{"videos": ["a.mp4", "b.mp4"], "caption": "W"}], "names 2 videos"),
     ],
 )
 def test_refusals(prepare, content, message):
     with pytest.raises(UserError, match=message):
         prepare({"c.csv": content})
+
+
+DOGS, CATS = [{"video": "dog", "caption": DOG}], [{"video": "cat", "caption": CAT}]
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"trainset.json": DOGS, "testset.json": CATS},
+        {"TrainData.json": DOGS, "TestData.json": CATS},
+        {"trainset/metadata.jsonl": lines(*DOGS), "testset/metadata.jsonl": lines(*CATS)},
+        {"c.json": {"train_data": DOGS, "test_data": CATS}},
+    ],
+)
+def test_a_split_within_a_longer_name_is_kept(prepare, files):
+    assert {clip.id: clip.split for clip in prepare(files)} == {"dog": "train", "cat": "test"}
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"c.json": [{"video": "dog", "query": "Describe it.", "answer": DOG}]},
+        {
+            "c.json": [
+                {"video": v, "prompt": "Describe it.", "response": r} for v, r in (("a", None), ("dog", DOG))
+            ]
+        },
+        {"c.json": {"pets": [{"id": "dog", "caption": DOG}]}},
+        {"c.csv": table(["video", "caption", "timestamp", "segment"], ["dog", DOG, "20230105-120000", "2-1"])},
+        {"dog.mp4": VIDEO, "dog.txt": DOG, "metadata.csv": table(["file_name", "text"], ["dog.mp4", DOG])},
+    ],
+)
+def test_what_stands_beside_a_caption_adds_nothing(prepare, files):
+    assert [(clip.id, clip.captions, clip.end) for clip in prepare(files)] == [("dog", (DOG,), None)]
+
+
+@pytest.mark.parametrize(
+    ("files", "key"),
+    [
+        ({"c.json": [DOGS[0] | {"cut": [0, 50]}]}, "cut"),
+        ({"c.json": [DOGS[0] | {"metadata": {"start": 1}}]}, "start"),
+        ({"c.json": [DOGS[0] | {"metadata": {"split": "test"}}]}, "split"),
+        ({"c.json": [{"video": "a", "caption": [DOG, WET, CAT], "segments": SPANS}]}, "segments"),
+        ({"dog.mp4": VIDEO, "dog.txt": DOG, "dog.json": {"split": "test"}}, "split"),
+    ],
+)
+def test_times_and_splits_that_lie_deeper_are_named(prepare, files, key):
+    prepare(files)
+    assert f"`{key}`" in prepare.notes
+
+
+def test_a_sidecar_of_tags_is_no_header(prepare):
+    assert prepare({"a.mp4": VIDEO, "a.txt": "cat, video, text"})[0].captions == ("cat, video, text",)
+
+
+def test_a_mistyped_column_is_refused_beside_a_right_one(command, tmp_path):
+    (tmp_path / "c.csv").write_text("video,a,b\ndog,A,B")
+    with pytest.raises(UserError, match="no row has a `typo`"):
+        columns = ("--caption-column=a", "--caption-column=typo")
+        command("prepare", "custom", "--annotations", tmp_path / "c.csv", "--out", tmp_path / "m.jsonl", *columns)
 
 
 def test_chosen_columns_and_a_short_report(command, prepare):

@@ -52,8 +52,9 @@ def _literal(text: str) -> Any:
 def time_pair(value: Any) -> tuple[Any, Any] | None:
     """The two ends of `[1, 2.5]`, `{"start": 1, "end": 2.5}` or `0:01-0:02.5`, not yet parsed."""
     if isinstance(value, str) and (found := _RANGE.fullmatch(value.strip())):
-        is_date = re.fullmatch(r"\d{4}-\d\d", found[0])
-        return None if is_date else (found[1], found[2])
+        is_date = re.fullmatch(r"\d{4}-\d\d|\d{8}-\d{4,6}", found[0])
+        is_label = re.fullmatch(r"\d-\d", found[0]) and found[1] >= found[2]
+        return None if is_date or is_label else (found[1], found[2])
     if isinstance(value, dict) and value.keys() == {"start", "end"}:
         return value["start"], value["end"]
     if isinstance(value, list | tuple) and len(value) == 2 and all(map(is_time, value)):

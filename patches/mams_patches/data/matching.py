@@ -47,6 +47,9 @@ class ClipFinder:
             return found[0].id
         return name if end is None or not self.ids else f"{name} from {start or 0:g} to {end:g} s"
 
+    def ids_of(self, video: str) -> list[str]:
+        return [clip.id for clip in self._of_video(video)]
+
     def _of_video(self, video: str) -> list[Clip]:
         """The clips of that very file, or else those whose path or id shares the longest ending with it."""
         parts = _parts(video)

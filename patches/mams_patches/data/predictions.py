@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mams_patches.data import fields
-from mams_patches.data.cells import listed, time_pair, unguarded
+from mams_patches.data.cells import is_time, listed, time_pair, unguarded
 from mams_patches.data.manifest import Clip, check_format, parse_manifest
 from mams_patches.data.matching import ClipFinder
 from mams_patches.data.tables import find_table
@@ -20,8 +20,12 @@ log = logging.getLogger(__name__)
 _VIDEO_KEYS = ("video", "videopath", "videofile", "videoname", "filename", "file", "filepath", "path", "vid")
 _ID_KEYS = ("imageid", "videoid", "id", "clipid", *_VIDEO_KEYS, "clip", "name")
 # Beside one of these, `caption` is the reference.
-_PREDICTED_KEYS = ("predcaption", "predictedcaption", "generatedcaption", "prediction", "pred", "hypothesis", "hyp")
-_CAPTION_KEYS = (*_PREDICTED_KEYS, "caption", "captions", "sentence", "generatedtext", "output", "response", "text")
+_PREDICTED_KEYS = (
+    *("predcaption", "predictedcaption", "generatedcaption", "generatedtext"),
+    *("prediction", "predictions", "pred", "preds", "hypothesis", "hyp"),
+)
+_MAYBE_PREDICTED_KEYS = ("output", "response")
+_CAPTION_KEYS = (*_PREDICTED_KEYS, "caption", "captions", "sentence", *_MAYBE_PREDICTED_KEYS, "text")
 _ROW_LISTS = ("captions", "predictions", "results", "annotations", "data")
 
 Rows = Iterator[tuple[str, dict[str, Any]]]
@@ -39,31 +43,46 @@ def read_predictions(path: Path, references: Sequence[Clip] = ()) -> Predictions
     captions: dict[str, str] = {}
     places: dict[str, str] = {}
     modules: list[str] = []
-    passed_over = set()
-    for where, row in _json_rows(file) if file.looks_like_json() or not file.text.strip() else _table_rows(file):
-        if (key := _caption_key(row)) is None:
+    notes: dict[str, str] = {}
+    rows = list(_json_rows(file) if file.looks_like_json() or not file.text.strip() else _table_rows(file))
+    predicted = _predicted_key([row for _, row in rows])
+    for where, row in rows:
+        if (key := predicted or _caption_key(row)) is None:
             raise UserError(f'{where}: no `caption`. Write each prediction as {{"id": ..., "caption": ...}}.')
         if key != "caption" and "caption" in row:
-            passed_over.add(key)
+            notes.setdefault(f"`{key}` is scored, and `caption` beside it is taken for the reference.", str(path))
+        for other in (other for other in _MAYBE_PREDICTED_KEYS if other in row and key == "caption"):
+            notes.setdefault(f"`caption` is scored, and not `{other}`. To score that, call it `pred`.", str(path))
         name = fields.parse_id(fields.first_of(row, _ID_KEYS), where)
         video = fields.first_of(row, _VIDEO_KEYS)
         video = video if isinstance(video, str) and "\0" not in video else None
         clip = name if name in finder.ids else finder.find(name, video, *_times(row, where), where)
+        if video and name in finder.ids and (of_video := finder.ids_of(video)) and name not in of_video:
+            notes.setdefault("the id and the video name different clips, and the id counts.", where)
         if clip in captions:
             raise UserError(f"{where}: the id {clip} is repeated ({places[clip]}). Keep one prediction for each clip.")
-        captions[clip], places[clip] = _one_caption(row[key], where), where
+        captions[clip], places[clip] = _one_caption(row.get(key, ""), where), where
         if "module" in row:
             modules.append(str(row["module"]).strip().lower())
     if not captions:
         raise UserError(f"{path} has no predictions. Write one a line, with `id` and `caption`.")
-    for key in sorted(passed_over):
-        log.warning("%s: `%s` is scored, and `caption` beside it is taken for the reference.", path, key)
+    for note, where in notes.items():
+        log.warning("%s: %s", where, note)
     return Predictions(captions, sum(name.startswith("small") for name in modules) / len(modules) if modules else None)
 
 
+def _predicted_key(rows: Sequence[dict[str, Any]]) -> str | None:
+    """One for the whole file, so that a row whose prediction failed is not scored by its reference."""
+    for key in _PREDICTED_KEYS:
+        values = [row[key] for row in rows if key in row]
+        filled = [value for value in values if value != ""]
+        if values and not (filled and all(map(is_time, filled))):  # Numbers are classes or scores.
+            return key
+    return None
+
+
 def _caption_key(row: dict[str, Any]) -> str | None:
-    """A `pred` that is a number is a class or a score."""
-    present = [key for key in _CAPTION_KEYS if key in row]
+    present = sorted((key for key in _CAPTION_KEYS if key in row), key=_PREDICTED_KEYS.__contains__)
     return next((key for key in present if isinstance(row[key], str | list)), present[0] if present else None)
 
 
@@ -96,9 +115,15 @@ def _json_rows(file: TextFile) -> Rows:
     if len(records) == 1 and isinstance(whole := records[0][1], dict):
         records = _unwrapped(whole, records[0][0], file.name)
     for where, record in records:
-        row = fields.parse_object(record, where)
+        row = _row(record, where)
         check_format(row, where)
         yield where, row
+
+
+def _row(record: Any, where: str) -> dict[str, Any]:
+    """A prediction that is null is an empty one."""
+    row = fields.parse_object(record, where)
+    return {key: "" for key in map(fields.plain_key, record) if key in _PREDICTED_KEYS} | row
 
 
 def _unwrapped(whole: dict[str, Any], where: str, name: str) -> list[tuple[str, Any]]:
@@ -119,7 +144,7 @@ def _unwrapped(whole: dict[str, Any], where: str, name: str) -> list[tuple[str, 
         place = f"{name}, id {fields.quoted(clip)}"
         is_objects = isinstance(value, list) and value and isinstance(value[0], dict)
         for item in value if is_objects else [value]:
-            row = fields.parse_object(item, place) if isinstance(item, dict) else {"caption": item}
+            row = _row(item, place) if isinstance(item, dict) else {"caption": item}
             records.append((place, row | {_ID_KEYS[0]: clip}))
     return records
 

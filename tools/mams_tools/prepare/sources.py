@@ -40,9 +40,9 @@ class Source:
 
 
 def split_in_name(name: str) -> str | None:
-    """`test` for `MSRVTT_JSFUSION_test.csv`; None where the file's own name has no split, or several."""
-    words = re.findall(r"[a-z]+", Path(name).stem.lower())
-    splits = {split for word in words if (split := split_named(word.removesuffix("list")))}
+    """`test` for `MSRVTT_JSFUSION_test.csv`, `testset` or `TestData`; None if the stem names no split, or several."""
+    words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", Path(name).stem).lower())
+    splits = {split for word in words if (split := split_named(re.sub("(list|set|data)$", "", word)))}
     return splits.pop() if len(splits) == 1 else None
 
 

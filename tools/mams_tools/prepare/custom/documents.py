@@ -1,5 +1,6 @@
 """The rows of a JSON file, however it nests them."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,6 +22,7 @@ from mams_tools.prepare.custom.names import (
 )
 from mams_tools.prepare.custom.splitting import named_split
 from mams_tools.prepare.entries import json_list
+from mams_tools.prepare.sources import split_in_name
 
 
 def first_object(value: Any) -> dict[str, Any]:
@@ -56,11 +58,14 @@ class Documents:
         has_captions = bool(self.names.caption_keys(cells)) or (self._is_captioned(cells) and "name" not in cells)
         if file.text.lstrip().startswith("["):  # in a list, half a row is a faulty row
             return has_captions or self._names_a_video(cells)
+        if isinstance(name := fields.first_of(cells, FILE), str) and " " not in name:  # and so no caption
+            return True
         return has_captions and (bool(video) or self._names_a_video(cells))
 
     def _of_document(self, whole: dict[str, Any], name: str, split: str | None) -> Iterator[Row]:
         document = fields.parse_object(whole, name)
-        if any(named_split(key) and self._is_group(value) for key, value in whole.items()):
+        are_splits = len(whole) > 1 and all(named_split(key) and first_object(value) for key, value in whole.items())
+        if are_splits or any(named_split(key) and self._is_group(value) for key, value in whole.items()):
             for key, value in whole.items():
                 if value and (named_split(key) or self._lists_rows(value)):
                     yield from self._of_group(value, key, name, named_split(key) or fields.parse_split(key, name))
@@ -73,8 +78,12 @@ class Documents:
                 where = f"{name}, row {number}"
                 yield Row(where, fields.parse_object(dict(zip(columns, values, strict=True)), where), split=split)
         elif groups := [key for key, value in whole.items() if self._wraps_rows(key, value)]:
+            named = {key: found for key in groups if (found := split_in_name(key))}
+            if named and not split and not 1 < len(named) == len(groups):
+                self.notes.add(name, f"`{min(named)}` looks like a split, but is not used. Give each row a `split`.")
+                named = {}
             for key in groups:
-                yield from self._of_group(whole[key], key, name, split)
+                yield from self._of_group(whole[key], key, name, split or named.get(key))
         else:
             for video, value in whole.items():
                 where = f"{name}, video {video}"
@@ -143,8 +152,11 @@ class Documents:
     def _wraps_rows(self, key: str, value: Any) -> bool:
         if fields.plain_key(key) in ROW_LISTS:
             return self._is_group(value) or bool(first_object(value))
+        if not self._lists_rows(value):
+            return False
+        column = self.names.video_key(tuple(first := first_object(value)))
         # Under a video's name, an `id` may number the captions.
-        return self._lists_rows(value) and self.names.video_key(tuple(first_object(value))) not in ID
+        return column not in ID or not (key in (name := str(first[column])) or re.search(r"\d", name))
 
     def _lists_rows(self, value: Any) -> bool:
         first = first_object(value)

@@ -49,12 +49,14 @@ def read_files(sources: list[Source], names: Names, stems: Collection[str], note
         file = TextFile.decode(source.name, source.data) if suffix == ".txt" else source.text()
         if file.looks_like_json() and (suffix != ".txt" or re.match(r'[\s\[]*\{\s*"', file.text)):
             if video and str(path.with_suffix(".txt")) in folders:
+                if unused := re.search(r'"(split|start|end)"\s*:', file.text):
+                    notes.add(file.name, f"`{unused[1]}` is not used, since a .txt beside it has the caption.")
                 continue  # a downloader's record, beside the caption
             if len(sources) == 1 or not _read_json_lists(file, files):
                 rows = list(documents.rows(file, video))
                 is_sidecar = len(rows) == 1 and rows[0].cells.get("id") == video and video is not None
                 files.described.append(File(file.name, folder, iter(rows), is_sidecar))
-        elif table := find_table(file, lambda keys: bool(names.video_key(tuple(keys)) and names.caption_keys(keys))):
+        elif not (video and suffix == ".txt" and len(_filled_lines(file)) == 1) and (table := _table(file, names)):
             files.described.append(File(file.name, folder, _table_rows(table)))
         elif video and suffix == ".txt":
             files.described.append(File(file.name, folder, _sidecar_rows(file, video, names), is_sidecar=True))
@@ -98,6 +100,10 @@ def _holds_frames(folder: Path) -> bool:
     _, _, files = next(os.walk(folder), ("", [], []))
     suffixes = {Path(name).suffix.lower() for name in files}
     return bool(suffixes & FRAME_SUFFIXES) and not suffixes & fields.VIDEO_SUFFIXES and not named_split(folder.name)
+
+
+def _table(file: TextFile, names: Names) -> Table | None:
+    return find_table(file, lambda keys: bool(names.video_key(tuple(keys)) and names.caption_keys(keys)))
 
 
 def _table_rows(table: Table) -> Iterator[Row]:

@@ -1,5 +1,6 @@
 """What columns and keys are called. All are plain keys, in order of preference."""
 
+import itertools
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -22,7 +23,8 @@ CAPTION = (
     *("response", "completion", "prompt", "query", "summary", "reference", "chcap"),
 )
 # A caption only beside the second name: WebVid's title, and the answer to a request.
-CAPTION_BESIDE = (("name", "videoid"), ("answer", "prompt"), ("output", "prompt"), ("output", "instruction"))
+REQUEST, ANSWER = ("prompt", "query", "instruction"), ("answer", "output", "target")
+CAPTION_BESIDE = (("name", "videoid"), *itertools.product(ANSWER, REQUEST))
 INNER_CAPTION = ("raw", "content", "value")  # in a list of objects under a caption's name
 SPLIT = ("split", "subset", "set")
 MAYBE_SPLIT = ("partition", "datasplit", "splitname", "phase")  # where the value names a split
@@ -30,16 +32,16 @@ START = ("start", "starttime", "starts", "startsec", "startseconds")
 END = ("end", "endtime", "ends", "endsec", "endseconds")
 MAYBE_START = ("starttimestamp", "timestart", "begin", "begintime")  # where the value is a time
 MAYBE_END = ("endtimestamp", "timeend", "stop", "stoptime", "stoptimestamp")
-SPAN = ("timestamps", "timestamp", "segments", "segment", "spans", "span", "timerange", "relevantwindows")
+SPAN = ("timestamps", "timestamp", "segments", "segment", "spans", "span", "timerange", "relevantwindows", "ts")
 # Beside a file's name, these show that the file was cut from a longer video, to which a SPAN refers.
 CUT_FROM = (*ORIGIN, "keyframe", "zipfolder", "framestamp")
 ROW_LISTS = (
-    *("annotations", "data", "clips", "videos", "rows", "items", "records"),
+    *("annotations", "data", "clips", "videos", "rows", "items", "records", "samples", "examples", "entries"),
     *("sentences", "captions", "images", "database"),
 )
 LIKE_TIMES = re.compile(
     r"(clip|segment|seg|video|time|timestamp|frame|t)?(start|begin|end|stop)\w*|\w*stamps?|\w*windows?|framerange"
-    r"|(time(range|code|span)?|segment|span|interval|moment)s?|onset|offset|from|to"
+    r"|(time(range|code|span)?|segment|span|interval|moment)s?|onset|offset|from|to|ts|st|ed|cut"
 )
 LIKE_SPLITS = re.compile(r"\w*(split|partition|subset)\w*|k?fold|is(train|val|valid|test)|traintest")
 
@@ -112,4 +114,4 @@ def keys_like(pattern: re.Pattern[str], keys: Keys) -> Keys:
     return tuple(filter(pattern.fullmatch, keys))
 
 
-LIKE_CAPTIONS = re.compile(rf"\w*captions?\d*|captions?[a-z]{{2}}|({'|'.join(CAPTION)})s?\d*")
+LIKE_CAPTIONS = re.compile(rf"\w*captions?\d*|captions?[a-z]{{2}}|({'|'.join((*CAPTION, 'answer'))})s?\d*")

@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
+from mams_patches.data.fields import plain_key
 from mams_patches.errors import UserError
 from mams_tools.prepare.custom.files import File, read_files
 from mams_tools.prepare.custom.names import Names, Notes
@@ -22,8 +23,11 @@ def read(sources: Iterable[Source], names: Names, draw: Draw, stems: Collection[
     files, reader = read_files(list(sources), names, stems, notes), RowReader(names, notes, skip_bad)
     found = [(file, reader.entries(file.rows)) for file in files.described]
     rows = [row for _, entries in found for row in entries]
+    for name in (name for name in names.captions if rows and plain_key(name) not in reader.read_keys):
+        raise UserError(f"no row has a `{name}`. Check its spelling in --caption-column.")
     _restore_whole_numbers(rows)
     _tell_namesakes_apart(found)
+    _drop_repeated_sidecars(found)
     _split_by_file(found, reader.like_splits, bool(files.listed))
     splits = Splits()
     for row in rows:
@@ -76,6 +80,14 @@ def _tell_namesakes_apart(found: Read) -> None:
             if file.folder and len(folders[entry.video]) > 1 and _lies_beside(entry, file):
                 name = f"{file.folder}/{entry.video}"
                 entry.id, entry.video = name if entry.id == entry.video else entry.id, name
+
+
+def _drop_repeated_sidecars(found: Read) -> None:
+    """A folder may have its captions both in a table and beside the videos."""
+    sidecars = {entry.video: entry for file, entries in found if file.is_sidecar for entry in entries}
+    for entry in (entry for file, entries in found if not file.is_sidecar for entry in entries):
+        if (sidecar := sidecars.get(entry.video)) and (sidecar.start, sidecar.end) == (entry.start, entry.end):
+            sidecar.captions = [caption for caption in sidecar.captions if caption not in entry.captions]
 
 
 def _lies_beside(entry: Entry, file: File) -> bool:

@@ -27,10 +27,21 @@ class RowReader:
     skip_bad: bool
     bad: list[str] = field(default_factory=list)  # segments that end before they start
     like_splits: Notes = field(default_factory=Notes)  # worth saying only if splits have to be drawn
+    read_keys: set[str] = field(default_factory=set)  # that captions came from
 
     def entries(self, rows: Iterator[Row]) -> list[Entry]:
         """Those of one file."""
-        found = [item for row in rows for inner in self._flat(row) for item in self._entries(inner)]
+        found: list[tuple[Entry, str | None]] = []
+        unanswered, has_answers = [], False
+        for row in (inner for outer in rows for inner in self._flat(outer)):
+            found += (own := list(self._entries(row)))
+            self.read_keys.update(keys := self.names.caption_keys(row.keys))
+            if keys[0] in known.REQUEST:
+                unanswered += own
+            elif not set(row.keys).isdisjoint(known.REQUEST):
+                has_answers = True
+        for entry, _ in unanswered if has_answers and not self.names.captions else ():
+            entry.captions = []  # Its answer is null, and the request is no caption.
         cut = [(entry, key) for entry, key in found if key]
         # A file that has several segments is the whole video.
         if len({entry.video for entry, _ in cut}) == len({(entry.video, entry.start, entry.end) for entry, _ in cut}):
@@ -118,7 +129,9 @@ class RowReader:
         if others and not self.names.captions:
             note = f"captions are read from {_shown(caption_keys)}, not {_shown(others)}. --caption-column chooses."
             self.notes.add(where, note)
-        if not spans and (unused := [key for key in keys_like(known.LIKE_TIMES, keys) if key in row.cells]):
+        nested = tuple(fields.plain_key(key) for cell in row.cells.values() if isinstance(cell, dict) for key in cell)
+        filled = (*row.cells, *nested)
+        if not spans and (unused := keys_like(known.LIKE_TIMES, filled)):
             note = (
                 f"{_shown(unused)} looks like times, but is not used. For segments, give `start` and `end` in seconds."
             )
@@ -127,8 +140,8 @@ class RowReader:
             self.notes.add(where, "`duration` is not used, so a segment runs to the video's end. Give `end` instead.")
         if not has_split:
             valued = (key for key, cell in row.cells.items() if isinstance(cell, str) and cell.lower() in _SPLIT_VALUES)
-            for key in (*keys_like(known.LIKE_SPLITS, keys), *valued):
-                if key not in (*known.SPLIT, *caption_keys, self.names.video_key(keys), *known.ID):
+            for key in (*keys_like(known.LIKE_SPLITS, (*keys, *nested)), *valued):
+                if key in nested or key not in (*known.SPLIT, *caption_keys, self.names.video_key(keys), *known.ID):
                     note = f"`{key}` looks like a split, but is not used. Call it `split`, with train, val or test."
                     self.like_splits.add(where, note)
 

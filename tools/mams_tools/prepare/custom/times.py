@@ -25,8 +25,9 @@ def spans_of(row: Row, captions: int) -> tuple[str | None, list[Span]]:
         if (pair := time_pair(value)) and not (key == "timestamps" and captions == 2):
             return key, [pair]
         if isinstance(value, list) and any(pairs := [time_pair(item) for item in value]):
-            if captions == 1 < len(pairs) and key != "relevantwindows":
-                continue  # a caption of the whole video, beside its shots
+            are_shots = captions == 1 < len(pairs) or (key == "segments" and captions != len(pairs) > 1)
+            if are_shots and key != "relevantwindows":
+                continue  # captions of the whole video, beside its shots
             if None in pairs:
                 raise UserError(f"{row.where}: each item of `{key}` must be [start, end]. Mend that row.")
             return key, [pair for pair in pairs if pair]
