@@ -199,3 +199,27 @@ def test_a_damaged_or_newer_journal_is_named(video, journal, message):
 def test_the_longest_name_gets_a_sidecar(video):
     video = video.rename(video.with_name("a" * 251 + ".mp4"))
     assert [caption(video, "txt", most=2) for _ in range(3)] == [3, 1, 0]
+
+
+def test_a_sidecar_takes_over_the_subtitles_that_out_wrote(video):
+    caption(video, video.with_suffix(".srt"))
+    assert caption(video, "srt") == caption(video, "srt", overwrite=True) == 0
+
+
+def test_overwriting_after_the_videos_moved_keeps_no_old_row(video, tmp_path):
+    caption(video, out := tmp_path / "out.jsonl")
+    (tmp_path / "moved").mkdir()
+    caption(moved := video.rename(tmp_path / "moved" / video.name), out, overwrite=True)
+    assert out.read_bytes() == rendered("jsonl", *(made(moved, start=2.0 * n) for n in range(3)))
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "csv"])
+@pytest.mark.parametrize("others", [0, 1])
+def test_a_mended_video_is_captioned_again_and_the_others_are_kept(video, kind, others):
+    (other := video.with_name("b.mp4")).write_bytes(b"other")
+    caption(video, out := video.with_name(f"out.{kind}"), most=2, text="damaged")
+    caption(other, out, most=3 * others)
+    video.write_bytes(b"the whole video")
+    assert (caption(video, out), caption(video, out)) == (3, 0)
+    names = [other] * others + [video]
+    assert out.read_bytes() == rendered(kind, *(made(name, start=2.0 * n) for name in names for n in range(3)))

@@ -36,3 +36,23 @@ def test_each_row_is_in_the_file_when_it_is_shown_and_no_frame_is_cached(command
     )
     assert ours == expected
     assert set(cache.rglob("*")) == cached
+
+
+@pytest.mark.parametrize("destination", ["--sidecar=txt", "--out=all.csv"])
+def test_all_that_a_shell_finds_in_a_folder_can_be_given_twice(command, tmp_path, monkeypatch, destination):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(next(RELEASE.glob("data/clips/test-*.mkv")), "clip.mkv")
+    Path("a folder").mkdir()
+    for _ in range(2):
+        given = ("caption", RELEASE / "runs" / "git", *sorted(Path().glob("[!.]*")), destination)
+        assert refusal(command, *given).startswith("could not read a folder; the rest is captioned")
+    assert len(list(Path().glob("[!.]*"))) == 3
+
+
+def test_a_typed_option_replaces_its_rival_in_a_file(command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(next(RELEASE.glob("data/clips/test-*.mkv")), "clip.mkv")
+    Path("c.toml").write_text('out = "all.csv"\nsmall_share = 1\n')
+    typed = ("--config=c.toml", "--sidecar=txt", "--module=large", "--json")
+    (row,) = json.loads(command("caption", RELEASE / "runs" / "git", "clip.mkv", *typed))["captions"]
+    assert (row["module"], Path("clip.txt").exists(), Path("all.csv").exists()) == ("large", True, False)

@@ -1,6 +1,7 @@
 """One `mams caption`, from its paths to its exit status."""
 
 import contextlib
+import logging
 import os
 import re
 import sys
@@ -15,7 +16,7 @@ from mams.results import Made, Skipped
 from mams_patches.data.fields import some_of
 from mams_patches.data.manifest import Clip
 from mams_patches.data.segments import Cutting
-from mams_patches.data.video.finding import PassedOver
+from mams_patches.data.video.finding import SIDECAR_SUFFIXES, PassedOver
 from mams_patches.errors import UserError, memory_cure
 from mams_patches.models.options import Loading, Routing, Wording
 from mams_tools.captions.destination import Destination, Progress, path_of, real_name
@@ -23,6 +24,8 @@ from mams_tools.captions.formats import row_of
 from mams_tools.captions.out_file import OutFile
 from mams_tools.captions.report import Report
 from mams_tools.captions.sidecars import Sidecars, check_unshared
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -75,7 +78,7 @@ def run_job(job: Job, as_json: bool) -> None:
 def _videos(job: Job, passed: PassedOver) -> list[Clip]:
     """This shard's, each once."""
     unique: dict[str, Clip] = {}
-    for clip in file_clips(job.paths, passed):
+    for clip in _found(job, passed):
         unique.setdefault(real_name(path_of(clip)) if job.out or job.sidecar else clip.id, clip)
     videos = list(unique.values())
     if job.sidecar:
@@ -84,6 +87,24 @@ def _videos(job: Job, passed: PassedOver) -> list[Clip]:
     if not shard or not 1 <= int(shard[1]) <= int(shard[2]):
         raise UserError(f"--shard takes I/N with I from 1 to N, such as 1/4, not {job.shard!r}")
     return videos[int(shard[1]) - 1 :: int(shard[2])]
+
+
+def _found(job: Job, passed: PassedOver) -> list[Clip]:
+    """A shell's `clips/*` may name the job's own captions, and folders that hold no video."""
+    paths, clips = job.paths, []
+    if job.out or job.sidecar:
+        own = job.out and real_name(job.out)
+        paths = [path for path in paths if path.suffix not in SIDECAR_SUFFIXES and real_name(path) != own] or paths
+    for number, path in enumerate(paths, 1):
+        try:
+            clips += file_clips([path], passed)
+        except UserError as error:
+            is_only_hope = number == len(paths) and not clips
+            if is_only_hope or not (job.out or job.sidecar or job.skip_bad) or not os.path.lexists(path):
+                raise
+            if path not in passed.unreadable:
+                log.warning("warning: %s", passed.unreadable.setdefault(path, str(error)))
+    return clips
 
 
 def _caption(job: Job, videos: list[Clip], destination: Destination | None, report: Report) -> None:

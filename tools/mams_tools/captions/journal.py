@@ -17,6 +17,7 @@ import filelock
 from mams_patches.data.fields import quoted
 from mams_patches.data.video.images import FRAME_SUFFIXES
 from mams_patches.errors import UserError
+from mams_patches.files import write_text
 
 FORMAT = 1
 FOLDER = ".mams"
@@ -75,6 +76,11 @@ class Journal:
             file.flush()
             os.fsync(file.fileno())
         self.size, self.entries = self.size + written, self.entries + 1
+
+    def drop(self, video: str) -> None:
+        kept = [line for line in self.lines() if line.get("video") != video]
+        write_text(self.beside(), "".join(json.dumps(line) + "\n" for line in kept))
+        self.size, self.entries = self.beside().stat().st_size, len(kept) - 1
 
     def require(self, settings: Line, header: Line) -> None:
         for name in differences(settings, header):

@@ -1,5 +1,7 @@
 """`--out`: one file that grows by a caption at a time."""
 
+import itertools
+import logging
 import os
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -14,6 +16,7 @@ from mams_tools.captions.destination import Destination, Progress, real_name
 from mams_tools.captions.formats import FORMATS, Format, Row
 from mams_tools.captions.journal import Damaged, Journal, Line, differences, lock_at, size_of, stamp, writing
 
+log = logging.getLogger(__name__)
 _KINDS = ("jsonl", "csv", "srt", "vtt")
 
 
@@ -67,6 +70,8 @@ class OutFile(Destination):
                     raise self._edited()
                 missing += expected[len(found) :]
                 if (name := ids.get(line.get("video", ""))) is None:
+                    if self.overwrite and "video" in line:  # The videos have been moved.
+                        return Progress()
                     if self.format.is_subtitles and "video" in line:
                         raise Damaged(f"{self.path} holds the subtitles of {line['video']}; give another --out")
                 elif line["last"]:
@@ -78,10 +83,24 @@ class OutFile(Destination):
                 raise self._edited()
             size = file.tell()
         for name in (name for name in progress.reached if size_of(self.videos[name]) not in (None, sizes[name])):
-            raise Damaged(f"{name} has changed since {self.path} got its first segments; start again with --overwrite")
+            changed = f"{name} has changed since {self.path} got its first segments"
+            if self.format.is_subtitles:
+                raise Damaged(f"{changed}; start again with --overwrite")
+            log.warning("warning: %s, so it is captioned again", changed)
+            self._forget(self._key(name))
+            return self._resumed() if self._journal.entries else Progress()
         self._size = size
         self._append(bytes(missing))
         return progress
+
+    def _forget(self, key: str) -> None:
+        """The file is cut first, to what both the old journal and the new begin with."""
+        before = itertools.takewhile(lambda line: line.get("video") != key, self._journal.lines())
+        shared = sum(len(line["text"].encode()) for line in before)
+        with writing(self.path):
+            # An empty file would start everything again, and every row of JSON begins alike.
+            os.truncate(self.path, min(max(shared, 1), self.path.stat().st_size))
+            self._journal.drop(key)
 
     def write(self, row: Row, made: Made) -> None:
         with writing(self.path):

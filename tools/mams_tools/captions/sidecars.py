@@ -63,7 +63,7 @@ class Sidecars(Destination):
         is_whole = latest["last"] and journal.target.exists() and journal.target.read_bytes() == _content(lines)
         if not self.overwrite and (is_whole or not (is_kept or latest["last"])):
             journal.require(self.settings, header)
-        own, everything = header["videos"].split("/")
+        own, _, everything = header["videos"].partition("/")  # `--out` may have written it.
         # To start again would only give the same captions, so an interrupted --overwrite goes on too.
         is_current = not differences(self.settings, header) and own == stamp([video])
         if is_kept:

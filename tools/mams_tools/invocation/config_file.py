@@ -13,6 +13,8 @@ from mams_patches.data.text_files import TextFile
 from mams_patches.errors import UserError
 from mams_tools.commands.options import parse_assignments
 
+_RIVALS = (("out", "sidecar"), ("module", "budget", "small-share"))
+
 
 def read_config(path: Path, ctx: typer.Context) -> dict[str, Any]:
     """The defaults that the file gives the command's parameters."""
@@ -35,8 +37,14 @@ def read_config(path: Path, ctx: typer.Context) -> dict[str, Any]:
 
 
 def with_file_settings(values: dict[str, Any], ctx: typer.Context) -> dict[str, Any]:
-    """A typed `--set` replaces only what it names, whether the file has that under [set] or as an option."""
+    """A typed `--set` replaces only what it names, whether the file has that under [set] or as an option.
+
+    A typed option also replaces those of the file that it cannot stand beside.
+    """
     options, from_file = _options(ctx), ctx.default_map or {}
+    for group in ([options[key].name for key in keys if key in options] for keys in _RIVALS):
+        if any(_was_typed(name, ctx) for name in group):
+            values = values | {name: None for name in group if name in from_file and not _was_typed(name, ctx)}
     if not from_file or "set" not in options or not _was_typed(name := options["set"].name, ctx):
         return values
     replaced = (options.get(key.replace("_", "-")) for key in parse_assignments(values[name]))
