@@ -22,12 +22,11 @@ from mams_tools.runs.planning import Request
 from mams_tools.runs.training import train
 
 RESULTS = Path(__file__).parent / "results"
-# Fewer frames and captions than the defaults, so that all rows fit into a few hours.
-COMMON = {"frames": 4, "captions_per_sample": 5, "save_every": 20}
+COMMON = {"save_every": 20}
 ALWAYS_SMALL = {"small_frames": 2, "coverage": -2, "glance_selection": "even"}
 ROWS = {
     "baseline": ("baseline", {}),
-    "mams-glance": ("mams-glance", {"small_frames": (1, 2)}),
+    "mams-glance": ("mams-glance", {}),
     "even-2": ("mams-glance", ALWAYS_SMALL),
     "mams": ("mams", {}),
     # Two thirds of the videos on 1 frame and the rest on 4 make half of the baseline's.

@@ -28,7 +28,8 @@ from support.backbones import Micro
 from support.engine_cases import run_case, run_cases
 
 IN_FP32 = {"precision": "fp32", "encoder_precision": "fp32"}
-MICRO = Micro("smolvlm", "videos", {"glance": "thumbnail", "prompt": "?", **IN_FP32}, {})
+MICRO = Micro("smolvlm", "videos", {"glance": "thumbnail", "prompt": "?", "frames": 8, **IN_FP32}, {})
+FOUR_MODULES = {"small_frames": (1, 2, 4)}
 CAPTIONS = {"still": "Hi. <image>", "two": "a man's T-shirt", "four": "sóng 3.5", "busy": "ok"}
 
 
@@ -43,6 +44,7 @@ def data(videos, tmp_path_factory):
 @pytest.fixture
 def train(folder, data, tmp_path):
     def train(method="mams-glance", name="run", weights=folder, **settings):
+        settings = (FOUR_MODULES if method == "mams-glance" else {}) | settings
         return runs.train(MICRO, data, tmp_path / name, method, str(weights), **settings)
 
     return train
@@ -67,7 +69,7 @@ def encodings(tmp_path, monkeypatch):
 def learnt(folder, data, tmp_path_factory):
     out = tmp_path_factory.mktemp("learnt") / "run"
     settings = {"batch_size": 4, "micro_batch": 4, "learning_rate": 0.02, "lora_rank": 16, "captions_per_sample": 1}
-    return runs.train(MICRO, data, out, "mams-glance", str(folder), steps=80, save_every=1000, **settings)
+    return runs.train(MICRO, data, out, "mams-glance", str(folder), steps=80, **FOUR_MODULES, **settings)
 
 
 @pytest.fixture
@@ -222,6 +224,11 @@ def test_an_export_carries_a_base_model_that_came_from_a_folder(learnt, folder, 
         assert [each.text for each in mams.load(out).caption(list(videos.values()))] == list(CAPTIONS.values())
     further = train(weights=out, steps=1, learning_rate=1e-12, lora_rank=16)
     assert mams.load(further.folder).caption(videos["two"]).text == CAPTIONS["two"]
+
+
+def test_a_setting_stays_text_on_the_card(learnt, tmp_path):
+    export(replace(learnt, settings=learnt.settings | {"prompt": "a\n# <b>"}), tmp_path / "out")
+    assert '     "prompt": "a\\n# <b>",' in (tmp_path / "out" / "README.md").read_text().splitlines()
 
 
 @pytest.mark.parametrize(

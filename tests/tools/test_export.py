@@ -35,11 +35,6 @@ def test_the_card_gives_the_run_s_own_scores(run, command, tmp_path):
     }
 
 
-def test_a_setting_stays_text_on_the_card(run, tmp_path):
-    export(replace(run, settings=run.settings | {"dataset": None, "vocabulary": "a\n# <b>"}), tmp_path / "out")
-    assert '     "vocabulary": "a\\n# <b>",' in (tmp_path / "out" / "README.md").read_text().splitlines()
-
-
 def test_a_name_on_the_hub_works_as_the_folder_does(run, manifests, tmp_path, monkeypatch):
     repository, commit = tmp_path / "models--someone--captioner", "0" * 40
     export(run, repository / "snapshots" / commit)

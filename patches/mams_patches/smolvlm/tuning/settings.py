@@ -47,23 +47,28 @@ class SmolVlmSettings(TrainSettings):
         return len(clips)
 
 
-_ON_A_CPU = {"batch_size": 1, "micro_batch": 1, "epochs": 1, "learning_rate": 3e-4}
+_ON_A_CPU = {
+    "frames": 4,  # Encoding is most of the time.
+    "captions_per_sample": 10,
+    "batch_size": 1,
+    "micro_batch": 1,
+    "epochs": 1,
+    "learning_rate": 3e-4,
+}
 _ON_A_GPU = {"batch_size": 8, "micro_batch": 4, "epochs": 3, "learning_rate": 5e-4}
 _WITHOUT_DIVERSITY = {"within_weight": 0.0, "cross_weight": 0.0}
 _METHODS: dict[str, dict[str, Any]] = {
     "mams": {"similarity": "cosine"},
     "mams-adaptive": {"similarity": "cosine"},
     "mams-learned": {"learn_from": "glance", "share_weights": True, **_WITHOUT_DIVERSITY},
-    "mams-glance": {
-        "small_frames": SMALL_FRAMES,
-        "glance_selection": "spans",
-        "coverage": DINO_COVERAGE,
-        **_WITHOUT_DIVERSITY,
-    },
+    "mams-glance": {"glance_selection": "spans", "coverage": DINO_COVERAGE, **_WITHOUT_DIVERSITY},
 }
 
 
 def recipe(size: str, method: str) -> dict[str, Any]:
     common = {"eval_batch_size": 16, "workers": 0, "cache_frames": True}
     sized = _ON_A_CPU | {"precision": native_precision(torch.device("cpu"))} if size == "tiny" else _ON_A_GPU
-    return common | sized | _METHODS.get(method, {})
+    values = common | sized | _METHODS.get(method, {})
+    if method == "mams-glance":
+        values["small_frames"] = tuple(count for count in SMALL_FRAMES if count < values.get("frames", FRAMES))
+    return values
