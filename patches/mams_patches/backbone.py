@@ -212,8 +212,10 @@ class Backbone(ABC, Generic[SettingsT]):
 
     def _script_times(self, settings: SettingsT, clip: Clip) -> tuple[Video, np.ndarray]:
         video = Video(video_of(clip))
-        first, last = np.searchsorted(video.frame_times, video.segment(clip.start, clip.end), side="right") - 1
-        times = video.frame_times[max(first, 0) : max(last, 0) + 1]
+        start, end = video.segment(clip.start, clip.end)
+        # Times are rounded to milliseconds, and the frame that appears at the end belongs to the next segment.
+        first, last = np.searchsorted(video.frame_times, [start + 0.0015, end - 0.0015]) - 1
+        times = video.frame_times[max(first, 0) : max(first, last, 0) + 1]
         return video, times[self.script_frames(len(times), settings.frames)]
 
 

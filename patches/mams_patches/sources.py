@@ -9,7 +9,7 @@ import shutil
 import tempfile
 import weakref
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -164,8 +164,10 @@ class RunSource(TrainedSource):
     def _memory_cure(self) -> str:
         return f"lower --beams, or eval_batch_size from {self.batch_size} in {self.run.folder / RECORD}"
 
-    def prepare(self, captioner: Captioner, clips: Sequence[Clip], routing: Routing, wording: Wording) -> None:
-        super().prepare(captioner, clips, routing, wording)
+    def prepare_for(
+        self, captioner: Captioner, groups: Iterable[Sequence[Clip]], routing: Routing, wording: Wording
+    ) -> None:
+        super().prepare_for(captioner, groups, routing, wording)
         calibrate_stopped_run(captioner, self._training_clips, self._settings.calibration_clips, self.name)
 
     def _training_clips(self) -> list[Clip]:

@@ -1,14 +1,12 @@
 """`mams-glance` on every backbone: a video is routed first, and only its chosen frames reach the encoder."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
 from mams_patches.data.manifest import read_manifest
 from mams_patches.models.captioning import predict
-from mams_patches.models.options import Loading
+from mams_patches.models.precision import computing_in
 from mams_patches.sources import RunSource
 from mams_tools.bench.meters import flop_counter
 from support.runs import train, weights_of
@@ -63,7 +61,7 @@ def test_the_small_modules_tokens_depend_on_its_frames_alone(captioner, clips, f
 
     video = max((each for each in tree_leaves(loaded) if torch.is_tensor(each)), key=torch.numel)
     frames = video.movedim(video.shape.index(FRAMES), 0)
-    frames[[index for index in range(FRAMES) if index not in route.frames]] += torch.randn(frames.shape[1:])
+    frames[[index for index in range(FRAMES) if index not in route.frames]] = 1
     assert torch.equal(dispatched(captioner, loaded, "small")[1].tokens, small.tokens)
     assert not torch.equal(dispatched(captioner, loaded, "large")[1].tokens, large.tokens)
 
@@ -82,19 +80,18 @@ def test_a_mixed_batch_is_captioned_as_its_videos_are_alone_by_either_decoder(ca
     assert results([clips]) == together
 
 
-def test_the_control_draws_as_many_frames_at_random(run, clips):
-    with RunSource(replace(run, mams=run.mams.updated(random_frames=True, module="small"))).open() as captioner:
-        drawn = [tuple(row["frames"]) for row in predict(captioner, clips[:1] * 6)]
+def test_the_control_draws_as_many_frames_at_random(captioner, clips):
+    captioner.mams.config = captioner.mams.config.updated(random_frames=True, module="small")
+    drawn = [tuple(row["frames"]) for row in predict(captioner, clips[:1] * 6)]
     assert len(set(drawn)) > 1
     assert len({len(frames) for frames in drawn}) == 1
 
 
-def test_int8_comes_close_to_fp32(micro, run, captioner, clips):
+def test_int8_comes_close_to_fp32(micro, captioner, clips):
     if micro.name == "git":
         pytest.skip("it has no int8")
     loaded = next(iter(captioner.load(clips)))
     exact = dispatched(captioner, loaded, "large")[1].tokens
-    with RunSource(run, Loading(precision="int8")).open() as quantized, quantized.autocast():
-        quantized.model.eval().requires_grad_(False)
-        rough = dispatched(quantized, loaded, "large")[1].tokens
+    with computing_in("int8", exact.device):
+        rough = dispatched(captioner, loaded, "large")[1].tokens
     assert 0 < (rough - exact).norm() / exact.norm() < 0.05

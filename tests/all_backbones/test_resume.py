@@ -41,9 +41,8 @@ def test_a_run_killed_mid_epoch_resumes_to_the_same_weights(micro, manifest, tmp
     assert_same_weights(weights_of(open_run(made.out)), expected)
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=() if n == "git" else pytest.mark.slow) for n in backbones.NAMES]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", backbones.NAMES)
 def test_a_run_killed_at_twenty_random_moments_always_resumes(name, manifests, tmp_path):
     micro = backbones.micro(name)
     settings = {"steps": 150, "save_every": 1, "calibration_clips": 2}

@@ -220,6 +220,7 @@ def test_mams_is_added_to_a_baseline_only_on_purpose(micro, manifest, run, tmp_p
         assert all(torch.allclose(tensor, large[name], atol=1e-4) for name, tensor in small.items())
 
     shutil.copyfile(chosen_checkpoint(baseline).weights, chosen_checkpoint(added).weights)
+    chosen_checkpoint(added).with_checksums().save()
     with pytest.raises(UserError, match="has no MAMS weights"):
         evaluate(added)
 
@@ -228,6 +229,8 @@ def test_bench(micro):
     routing_flops = []
 
     def counted(dispatch, *arguments, **options):
+        if routing_flops:
+            return dispatch(*arguments, **options)
         with flop_counter() as counter:
             routed = dispatch(*arguments, **options)
         routing_flops.append(counter.get_total_flops())

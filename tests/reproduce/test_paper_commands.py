@@ -79,7 +79,8 @@ def check_method(name, plan, args, main_method="mams"):
         "mams-within-only": ("mams", {"cross_weight": 0}),
         "mams-cross-only": ("mams", {"within_weight": 0}),
         "mams-gradient-free": ("mams", {"gradient_based": False}),
-        "mams-glance-even": ("mams-glance", {"glance_selection": "even"}),
+        "mams-glance-even": ("mams-glance", {"glance_selection": "even", "coverage": 0.97}),
+        "mams-glance": ("mams-glance", {"coverage": 0.97}),
         "random-frames": (main_method, {"random_frames": True}),
     }.get(variant, (variant, {}))
     share = 0.19 if plan.settings.dataset == "msrvtt" and method in ("mams", "mams-adaptive") else 0.5

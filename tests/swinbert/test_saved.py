@@ -2,11 +2,14 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
 
+import mams
 from mams_core import MamsConfig
+from mams_patches.data.video import Video
 from mams_patches.errors import UserError
 from mams_patches.injection.script import loaded_script
 from mams_patches.injection.sidecar import sidecar_of
@@ -17,6 +20,7 @@ from swinbert import layout
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.meshgrid", "ignore:'pin_memory'")
 METHOD = MamsConfig(small_frames=(2,), small_layers=1, small_share=0.3)
+ALWAYS_SMALL = ("--mams-method=mams-glance", "--mams-small-frames=2", "--mams-coverage=-2")
 
 
 @pytest.fixture(scope="module")
@@ -31,17 +35,24 @@ def script(checkout):
     return run
 
 
+def small_model(folder):
+    return (
+        *(f"--train_yaml={folder / 'train.yaml'}", f"--model_name_or_path={folder / 'bert'}"),
+        *(*layout.SMALL_BERT, *layout.SMALL_INPUT, *layout.SMALL_SWIN, "--mams-swin-weights=none"),
+        *("--max_num_frames=6", "--max_seq_length=12", "--max_seq_a_length=12", "--learn_mask_enabled", "--drop_out=0"),
+        *("--do_train", "--per_gpu_train_batch_size=8", "--learning_rate=0.01"),
+        *("--mask_prob=0.6", "--num_beams=2", "--do_lower_case"),
+    )
+
+
 @pytest.fixture(scope="module")
 def saved(script, clips, tmp_path_factory):
     """Trained with MAMS until its captions differ, and evaluated by the script."""
     folder = tmp_path_factory.mktemp("saved")
+    layout.write_data_set(folder / "train.yaml", clips[:4], stored_frames=6)
+    layout.write_bert(folder / "bert", clips)
     script(
-        f"--train_yaml={layout.write_data_set(folder / 'train.yaml', clips[:4], stored_frames=6)}",
-        f"--model_name_or_path={layout.write_bert(folder / 'bert', clips)}",
-        *(*layout.SMALL_BERT, *layout.SMALL_INPUT, *layout.SMALL_SWIN, "--mams-swin-weights=none"),
-        *("--max_num_frames=6", "--max_seq_length=12", "--max_seq_a_length=12", "--learn_mask_enabled", "--drop_out=0"),
-        *("--do_train", "--num_train_epochs=25", "--per_gpu_train_batch_size=8", "--learning_rate=0.01"),
-        *("--mask_prob=0.6", "--num_beams=2", "--do_lower_case", f"--output_dir={folder / 'out'}"),
+        *(*small_model(folder), "--num_train_epochs=25", f"--output_dir={folder / 'out'}"),
         *("--mams-method=mams", "--mams-small-frames=2", "--mams-small-layers=1", "--mams-small-share=0.3"),
     )
     val = layout.write_data_set(folder / "val.yaml", clips[16:20])
@@ -80,9 +91,25 @@ def test_a_baselines_captions_are_the_scripts(saved, script, checkout, clips, co
         source_of(copy, checkout, epsilon=0.1)
 
 
+def test_the_script_trains_and_evaluates_with_the_glance(saved, script, checkout, clips, tmp_path):
+    folder, checkpoint = saved.parents[2], tmp_path / "checkpoint-1-1"
+    script(*small_model(folder), "--num_train_epochs=1", f"--output_dir={tmp_path}", *ALWAYS_SMALL)
+    script("--do_eval", f"--val_yaml={folder / 'val.yaml'}", f"--eval_model_dir={checkpoint}")
+    found = mams.load(checkpoint / "model.bin", checkout=checkout).caption([clip.video for clip in clips[16:20]])
+    assert [(each.module, len(each.frames)) for each in found] == [("small", 2)] * 4
+    assert [each.text for each in found] == scripts_captions(checkpoint / "model.bin")
+
+
 def test_the_frames_are_the_scripts(saved, checkout, clips):
     theirs, _ = videos.extract_frames(str(clips[0].video), 3, 6, False, "uniform", False, None, None)
     assert torch.equal(videos.channels_first(source_of(saved, checkout).pictures(clips[0])), theirs)
+
+
+def test_a_segment_reads_no_frame_of_the_next(saved, checkout, clips):
+    shown, source = Video(clips[0].video).frame_times, source_of(saved, checkout)
+    with source.open() as captioner:
+        times = captioner.times(replace(clips[0], start=round(shown[2], 3), end=round(shown[8], 3)))
+    assert times.tolist() == pytest.approx(shown[2:8])
 
 
 def test_what_cannot_be_known_is_asked_for_or_announced(saved, checkout, tmp_path, caplog):

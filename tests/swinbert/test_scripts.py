@@ -12,7 +12,6 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-import mams
 from mams_patches.data.video import read_frames, write_video
 from mams_patches.errors import UserError, exit_status
 from mams_patches.files import write_json
@@ -176,15 +175,6 @@ def test_the_switch_to_upstreams_decoder_gives_the_same_file(main, flags, saved,
         assert getattr(loaded, HOOKS_NAME).captioner.fast == (decoder == "fast")
         found[decoder] = [best for (best,) in layout.predictions(saved)]
     assert found["fast"] == [row | {"conf": pytest.approx(row["conf"], rel=1e-4)} for row in found["upstream"]]
-
-
-def test_the_script_trains_and_evaluates_with_the_glance(train, main, flags, checkout, clips, tmp_path):
-    train("--mams-method=mams-glance", "--mams-coverage=-2", "--learning_rate=0.005")
-    saved = tmp_path / "out/checkpoint-1-2"
-    main(flags[1], "--do_eval", f"--eval_model_dir={saved}")
-    found = mams.load(saved / "model.bin", checkout=checkout).caption([clip.video for clip in clips[16:19]])
-    assert [(each.module, len(each.frames)) for each in found] == [("small", 2)] * 3
-    assert [each.text for each in found] == [best["caption"] for (best,) in layout.predictions(saved)]
 
 
 @pytest.mark.parametrize(

@@ -100,6 +100,7 @@ def test_a_dead_rank_stops_the_others_and_a_run_cannot_be_shared(endless, manife
     assert_last_checkpoint_works(tmp_path)
 
 
+@pytest.mark.slow
 def test_no_rank_outlives_a_killed_command(endless):
     process, rank_processes = endless(nproc=2, workers=1)
     assert len(rank_processes) == 2

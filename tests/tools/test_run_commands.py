@@ -72,7 +72,6 @@ def test_a_mistake_gets_one_line_and_status_2(mams, manifests, tmp_path):
         ("--engine fairscale --set precision=fp16", "fairscale cannot scale an fp16 loss"),
         ("--method best", "unknown method 'best'"),
         ("--backbone blip", "unknown backbone 'blip'"),
-        ("--backbone univl --method mams-glance", "cannot train with mams-glance"),
         ("--set coverage=0.5", "need the method mams-glance"),
         ("--checkout .", "needs no checkout"),
     ],

@@ -5,6 +5,8 @@ import signal
 
 import pytest
 
+import mams
+from mams_patches.data.manifest import read_manifest
 from mams_patches.errors import UserError
 from mams_patches.git.captioner import GitCaptioner
 from mams_patches.hooks import Hooks
@@ -65,6 +67,8 @@ def test_a_stopped_run_calibrates_when_it_captions_or_says_why_it_cannot(manifes
     stopped(data / "manifest.jsonl", tmp_path / "run", ("step", 3))
     run = open_run(tmp_path / "run")
     assert 0 < evaluate(run, "train", **SCORING)["small_share"] < 1
+    videos = [clip.video for clip in read_manifest(data / "manifest.jsonl")[:16]]
+    assert {each.module for each in mams.load(run.folder).caption(videos)} == {"small", "large"}
     shutil.rmtree(data)
     with pytest.raises(UserError, match=r"stopped before it calibrated.*--resume.*--module"):
         evaluate(run, manifest=manifests("videos"), **SCORING)

@@ -35,7 +35,7 @@ def each_prediction(captioner: Captioner, clips: Sequence[Clip]) -> Iterator[Pre
 def predictions(captioner: Captioner, groups: Iterable[Sequence[Clip]], eager: bool = False) -> Iterator[Prediction]:
     """The same for clips that come a group at a time. Nothing is kept of a clip once it has been yielded.
 
-    With `eager` the first batches are small, so that the first captions come soon.
+    With `eager` the first batches are small, so that the first captions come soon, and no video waits for long.
     """
     rows: dict[int, Prediction] = {}
     done, generators = 0, captioner.generators()
@@ -66,7 +66,7 @@ def _full_batches(
 ) -> Iterator[tuple[int, list[int], Batch]]:
     """Route the clips, adding to `routed`, and hold each module's videos back until they fill a batch."""
     waiting: dict[int, tuple[list[int], Batch]] = {}
-    size, count, failure = 1, 0, None
+    size, count, failure, wait = 1, 0, None, 1 if eager else _LONGEST_WAIT
     try:
         for batch, clips in timed_batches(captioner, groups):
             start, count, done = count, count + len(batch), count - len(routed)
@@ -86,7 +86,7 @@ def _full_batches(
                     places, part = places[size:], part.take(order[size:])
                 if places:
                     waiting[module] = places, part
-            for module in [each for each in waiting if start - waiting[each][0][0] >= _LONGEST_WAIT * size]:
+            for module in [each for each in waiting if start - waiting[each][0][0] >= wait * size]:
                 yield module, *waiting.pop(module)
     except BadVideo as error:
         failure = error  # The videos before it still get their captions.

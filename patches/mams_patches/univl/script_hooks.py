@@ -159,11 +159,12 @@ class ScriptHooks:
         return []
 
     def _only_glance(self, *inputs: Tensor) -> tuple[Tensor, Tensor]:
-        """The encoders wait until `beam_decode_step` has routed. The loop gets one number a clip to repeat."""
+        """The encoders wait until `beam_decode_step` has routed. The loop gets zeros of the lengths that it reads."""
         glance = self.captioner.encode_inputs(*inputs)
         assert isinstance(glance, Glance)
-        self.glance, nothing = glance, glance.embeddings.new_zeros(len(glance), 1, 1)
-        return nothing, nothing
+        self.glance = glance
+        text, video = (glance.embeddings.new_zeros(len(glance), mask.shape[-1], 1) for mask in inputs[2::2])
+        return text, video
 
     def _calibrate(self) -> None:
         """Only the first rank saves and evaluates."""

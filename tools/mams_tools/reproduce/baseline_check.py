@@ -66,7 +66,7 @@ def check_baseline(
     scores = score({row["id"]: row["caption"] for row in predictions}, references, METRICS, backbone.tokenizer)
     cider, notes = scores.values["cider"], list(scores.notes)
     assert cider is not None
-    if len(clips) != dataset.clips:
+    if not dataset.is_published(dataset.split, len(clips), backbone.reads):
         notes.append(
             f"{dataset.label}'s {dataset.split} split has {dataset.clips:,} clips, but {len(clips):,} were scored."
         )

@@ -19,6 +19,8 @@ class Dataset(_Declared):
     split: str
     """The one that has published scores."""
     counts: dict[str, int]
+    feature_counts: dict[str, int] | None = None
+    """Where the published features leave clips out."""
     captions: int
     published: dict[str, str]
     """By what a backbone reads."""
@@ -26,6 +28,12 @@ class Dataset(_Declared):
     @property
     def clips(self) -> int:
         return self.counts[self.split]
+
+    def least_counts(self, kind: str) -> dict[str, int]:
+        return self.feature_counts if kind == "features" and self.feature_counts else self.counts
+
+    def is_published(self, split: str, clips: int, kind: str) -> bool:
+        return split == self.split and clips in (self.clips, self.least_counts(kind)[split])
 
 
 class BackboneEntry(_Declared):

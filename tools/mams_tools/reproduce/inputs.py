@@ -97,16 +97,15 @@ def _given_source(manifests: Sequence[Path], backbone: str, dataset: str, *, rem
         for name, members in splits.items()
         if members
     }
-    published = catalog().datasets[dataset]
-    is_other = (split, len(splits[split])) != (published.split, published.clips)
+    is_other = not catalog().datasets[dataset].is_published(split, len(splits[split]), kind)
     return Source(
-        dataset, manifest, split, names, is_other_data=is_other, shortfalls=tuple(_shortfalls(splits, dataset))
+        dataset, manifest, split, names, is_other_data=is_other, shortfalls=tuple(_shortfalls(splits, dataset, kind))
     )
 
 
-def _shortfalls(splits: Mapping[str, Sequence[Clip]], dataset: str) -> Iterator[str]:
+def _shortfalls(splits: Mapping[str, Sequence[Clip]], dataset: str, kind: str) -> Iterator[str]:
     published = catalog().datasets[dataset]
-    for name, count in published.counts.items():
+    for name, count in published.least_counts(kind).items():
         clips = splits[name]
         if len(clips) < count:
             yield f"{len(clips):,} of the {count:,} {name} clips"

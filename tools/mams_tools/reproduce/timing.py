@@ -9,15 +9,13 @@ import torch
 
 from mams_core import Batch, without_dropout
 from mams_patches import ranks
-from mams_patches.backbone import load_backbone
 from mams_patches.data.manifest import Clip
 from mams_patches.models.calibration import calibration_sample
 from mams_patches.models.captioner import Captioner
 from mams_patches.models.captioning import predict
-from mams_patches.models.weights import load_exactly
-from mams_patches.runs.checkpoints import chosen_checkpoint
+from mams_patches.models.options import Loading
 from mams_patches.runs.folder import Run
-from mams_patches.sources import checkout_for
+from mams_patches.sources import RunSource
 from mams_tools.bench.meters import hardware, timed
 
 FORMAT = 1
@@ -30,8 +28,8 @@ def time_run(run: Run, clips: Sequence[Clip], checkout: Path | None) -> dict[str
     """For each decoder: seconds for one video in each module, and for all of `clips` as they are routed."""
     ranks.start_process_group()
     decoders = {}
-    with load_backbone(run.backbone).open(run, checkout_for(run.backbone, checkout)) as captioner:
-        load_exactly(captioner.model, chosen_checkpoint(run).weights)
+    with RunSource(run, Loading(checkout=checkout)).open() as captioner:
+        captioner.times = None  # Finding when the frames are shown is no part of the paper's work.
         for decoder in DECODERS:
             captioner.fast = decoder == "fast"
             measured = _seconds_per_video(captioner, [clips[i] for i in calibration_sample(len(clips), SAMPLE)])
