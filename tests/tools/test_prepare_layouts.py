@@ -364,11 +364,7 @@ def test_a_split_within_a_longer_name_is_kept(prepare, files):
     "files",
     [
         {"c.json": [{"video": "dog", "query": "Describe it.", "answer": DOG}]},
-        {
-            "c.json": [
-                {"video": v, "prompt": "Describe it.", "response": r} for v, r in (("a", None), ("dog", DOG))
-            ]
-        },
+        {"c.json": [{"video": v, "prompt": "Describe it.", "response": r} for v, r in (("a", None), ("dog", DOG))]},
         {"c.json": {"pets": [{"id": "dog", "caption": DOG}]}},
         {"c.csv": table(["video", "caption", "timestamp", "segment"], ["dog", DOG, "20230105-120000", "2-1"])},
         {"dog.mp4": VIDEO, "dog.txt": DOG, "metadata.csv": table(["file_name", "text"], ["dog.mp4", DOG])},
