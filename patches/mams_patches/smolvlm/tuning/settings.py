@@ -68,7 +68,7 @@ _METHODS: dict[str, dict[str, Any]] = {
 def recipe(size: str, method: str) -> dict[str, Any]:
     common = {"eval_batch_size": 16, "workers": 0, "cache_frames": True}
     sized = _ON_A_CPU | {"precision": native_precision(torch.device("cpu"))} if size == "tiny" else _ON_A_GPU
-    values = common | sized | _METHODS.get(method, {})
+    values: dict[str, Any] = common | sized | _METHODS.get(method, {})
     if method == "mams-glance":
         values["small_frames"] = tuple(count for count in SMALL_FRAMES if count < values.get("frames", FRAMES))
     return values
