@@ -176,9 +176,13 @@ def test_skip_bad_leaves_a_training_video_out(command, manifests, tmp_path, capl
     assert "left out 1 of 16 clips" in caplog.text
 
 
-def test_a_starved_module_gets_a_warning(manifests, tmp_path, caplog):
-    train(MICRO, manifests("videos"), tmp_path / "run", epochs=1, epsilon=1)
-    assert "the small module trained on 0.0% of epoch 1" in caplog.text
+@pytest.mark.parametrize(
+    ("method", "settings", "remedy"),
+    [("mams", {"epsilon": 1}, "epsilon=auto"), ("mams-glance", {"coverage": 1.5}, "another coverage")],
+)
+def test_a_starved_module_gets_a_warning(manifests, tmp_path, caplog, method, settings, remedy):
+    train(MICRO, manifests("videos"), tmp_path / "run", method, epochs=1, **settings)
+    assert f"the small module trained on 0.0% of epoch 1; try {remedy}" in caplog.text
 
 
 def test_explain_writes_one_self_contained_page_in_which_text_stays_text(command, run, manifests, tmp_path):

@@ -55,7 +55,7 @@ def test_an_update_has_the_right_size_on_ranks(count):
 
 @pytest.mark.parametrize("name", [name for name, precision in CASES if precision == "fp16"])
 def test_a_step_that_overflows_is_skipped_counted_and_logged(name, tmp_path, caplog):
-    engine, monitor = engine_for(name, "fp16"), Monitor(tmp_path, 3, 0, ())
+    engine, monitor = engine_for(name, "fp16"), Monitor(tmp_path, 3, 0, None)
     for update, factor in enumerate([1e6, 1e6, 0.5], 1):
         weights, step = take_step(engine, factor=factor)
         assert any(weights) == (update == 3)
@@ -108,7 +108,7 @@ def test_one_rank_steps_an_idle_module_as_if_its_gradient_were_zero(name):
 
 
 def test_the_log_reads_from_the_device_once_an_update(tmp_path):
-    losses, monitor = toy()(*inputs()), Monitor(tmp_path, 1, 0, ("small", "large"))
+    losses, monitor = toy()(*inputs()), Monitor(tmp_path, 1, 0, MamsConfig())
     with Waits() as waits:
         for _ in range(3):
             monitor.count_loss(losses.total)

@@ -176,7 +176,7 @@ def test_a_baseline_captions_as_in_the_script(workspace, manifests, command, tmp
 
 
 def test_the_script_glances_at_the_features(workspace, manifests, command, tmp_path):
-    flags = ("--mams-method=mams-glance", "--mams-coverage=-2", "--lr=0.005", "--epochs=4", "--batch_size=4")
+    flags = ("--mams-method=mams-glance", "--mams-coverage=-2", "--lr=0.005", "--epochs=8", "--batch_size=4")
     expected = run_here(workspace, tmp_path, "--do_train", *flags)
     assert len(set(expected)) > 1
     best = Path(re.findall(r"Model loaded from (.*)", (tmp_path / "log.txt").read_text())[-1])

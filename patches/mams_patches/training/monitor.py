@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
-from mams_core import Losses
+from mams_core import Losses, MamsConfig
 from mams_patches import ranks
 from mams_patches.training.engines.native import Step
 
@@ -26,8 +26,11 @@ Tally = dict[str, float]
 class Monitor:
     """Adds up each micro-batch on each rank, and shows each update on the first rank."""
 
-    def __init__(self, folder: Path, total: int, done: int, module_names: Sequence[str]) -> None:
-        self.module_names = module_names
+    def __init__(self, folder: Path, total: int, done: int, config: MamsConfig | None) -> None:
+        self.module_names = config.module_names if config else ()
+        self.remedy = (
+            "another coverage" if config and config.router == "glance" else "epsilon=auto or another small_share"
+        )
         self.pending: dict[str, Any] = {}
         """Its tensors stay on the device until the update, since reading one waits for all the work before it."""
         self.epoch: Tally = {}
@@ -92,8 +95,11 @@ class Monitor:
         for name in self.module_names:
             if (share := tally[f"trained {name}"] / tally["videos"]) < _STARVED:
                 log.warning(
-                    "warning: the %s module trained on %.1f%% of epoch %d; try epsilon=auto or another small_share",
-                    *(name, 100 * share, epoch + 1),
+                    "warning: the %s module trained on %.1f%% of epoch %d; try %s",
+                    name,
+                    100 * share,
+                    epoch + 1,
+                    self.remedy,
                 )
 
     def close(self) -> None:

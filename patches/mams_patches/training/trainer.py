@@ -74,7 +74,7 @@ class Trainer:
         self.captioner, self.schedules = captioner, schedules
         self.engine = make_engine(self.settings, captioner.model, optimizer, clip)
         mams = captioner.mams
-        self.monitor = Monitor(self.logs, self.total_updates, self.update, mams.config.module_names if mams else ())
+        self.monitor = Monitor(self.logs, self.total_updates, self.update, mams.config if mams else None)
         if mams is not None:
             mams.register_forward_hook(self._count_routing)
         return ModelProxy(self.engine, self.monitor.count_loss), OptimizerProxy(self.engine, self._note_step)
