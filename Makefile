@@ -17,6 +17,7 @@ demo: $(VENV)/.base
 	$(BIN)/mams demo
 
 test: $(VENV)/.dev
+	$(BIN)/python -m compileall -q mams_core patches tools  # The tests start hundreds of processes.
 	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile
 
 lint: $(VENV)/.dev
