@@ -86,7 +86,8 @@ def workspace(tmp_path_factory, manifests):
     """A patched checkout, and the flags that point a README command at small data and a small model."""
     folder = tmp_path_factory.mktemp("readme")
     apply_series("univl", pristine_copy("univl", folder / "UniVL"))
-    settings = UniVLSettings.parse(recipe("tiny", "mams", None) | micro("univl").settings | {"feature_width": 12})
+    as_upstream = {"feature_width": 12, "frame_sampling": "first"}  # the rows that its checkpoints are given later
+    settings = UniVLSettings.parse(recipe("tiny", "mams", None) | micro("univl").settings | as_upstream)
     clips = read_manifest(manifests("features"))[:16]
     assets.write_assets(settings, clips, folder)
     export.export_clips(folder, clips, settings, with_captions=True)
