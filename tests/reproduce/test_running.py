@@ -185,6 +185,7 @@ def test_slurms_warning_saves_and_requeues_and_moved_weights_still_resume(comman
         weights = weights.rename(tmp_path / "moved.safetensors")
 
 
+@pytest.mark.slow
 def test_slurm_jobs_train_caption_and_time_table_5(command, slurm, tmp_path):
     out = tmp_path / "out"
     arguments = [*arguments_for("swinbert", 5, out, steps=2, batch_size=8), "--slurm"]

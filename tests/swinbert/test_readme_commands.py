@@ -56,7 +56,11 @@ def kinetics(checkout):
 
 @pytest.mark.parametrize(
     ("dataset", "method", "updates"),
-    [("MSVD", "mams", 8), ("MSRVTT", None, 2), pytest.param("YouCook2", "mams-adaptive", 2, marks=pytest.mark.slow)],
+    [
+        ("MSVD", "mams", 8),
+        pytest.param("MSRVTT", None, 2, marks=pytest.mark.slow),
+        pytest.param("YouCook2", "mams-adaptive", 2, marks=pytest.mark.slow),
+    ],
 )
 def test_training_and_evaluation(checkout, clips, kinetics, dataset, method, updates):
     command, _ = readme_command(checkout, "## Training", f"### {dataset}")

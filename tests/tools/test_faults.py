@@ -108,6 +108,7 @@ def test_no_rank_outlives_a_killed_command(endless):
 
 
 @pytest.mark.skipif(not hasattr(psutil.Process, "rlimit"), reason="needs prlimit")
+@pytest.mark.slow
 def test_a_failed_write_stops_all_ranks_with_the_cause(endless, tmp_path):
     process, rank_processes = endless(nproc=2)
     rank_processes[1].rlimit(psutil.RLIMIT_FSIZE, (100_000, 100_000))  # Writes fail part way, as on a full disk.
