@@ -1,6 +1,6 @@
 """CIDEr against encoder work, from the rows that `run.py` has finished: a table, and a picture if one is named.
 
-    python benchmarks/tuning/report.py MANIFEST [--split val] [--picture docs/tuning.png]
+    python benchmarks/tuning/report.py MANIFEST RESULTS [--split val] [--picture docs/tuning.png]
 
 A row's CIDEr is the mean over its seeds. The intervals are 95%, from a bootstrap over clips that is paired between
 the rows, so they do not include the noise between seeds.
@@ -19,7 +19,6 @@ from tabulate import tabulate
 from mams_patches.data.manifest import read_manifest
 from mams_patches.scoring import score
 
-RESULTS = Path(__file__).parent / "results"
 FRAMES = 4
 # The encoder's operations on a frame of 256 pixels, as a share of those on one of 512.
 AT_256_PIXELS = 0.216
@@ -33,9 +32,9 @@ class Row:
     """[seeds, clips]"""
 
 
-def read_rows(split: str, references: dict[str, tuple[str, ...]]) -> dict[str, Row]:
+def read_rows(results: Path, split: str, references: dict[str, tuple[str, ...]]) -> dict[str, Row]:
     frames, ciders = defaultdict(list), defaultdict(list)
-    for path in sorted(RESULTS.glob(f"{split}-*.json")):
+    for path in sorted(results.glob(f"{split}-*.json")):
         name, clips = path.stem.removeprefix(f"{split}-").partition("-seed")[0], json.loads(path.read_bytes())
         by_id = score({clip: caption for clip, (*_, caption) in clips.items()}, references, ["cider"]).cider_by_id
         ciders[name].append([by_id[clip] for clip in references])
@@ -85,11 +84,16 @@ def draw(rows: dict[str, Row], out: Path) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("manifest", type=Path)
+    parser.add_argument("results", type=Path, help="the folder of rows that run.py wrote")
     parser.add_argument("--split", choices=["val", "test"], default="test")
     parser.add_argument("--picture", type=Path)
     given = parser.parse_args()
     of_split = {clip.id: clip.captions for clip in read_manifest(given.manifest) if clip.split == given.split}
-    found = read_rows(given.split, of_split)
+    found = read_rows(given.results, given.split, of_split)
+    if not found:
+        parser.error(f"{given.results} has no finished row for the {given.split} split")
+    if given.picture and "baseline" not in found:
+        parser.error(f"the picture needs the baseline's row, which is not in {given.results}")
     print(table(found))
     if given.picture:
         draw(found, given.picture)

@@ -1,8 +1,9 @@
 """Fine-tune SmolVLM with each method and control, and caption a split. `report.py` scores what this writes.
 
-    python benchmarks/tuning/run.py MANIFEST runs/tuning [--split val] [--seeds 0 1] [--rows NAME...]
+    python benchmarks/tuning/run.py MANIFEST WORK [--results DIR] [--split val] [--seeds 0 1] [--rows NAME...]
 
-It goes on where it stopped. Each finished row is a file in `results/`, which holds each clip's module and caption.
+It goes on where it stopped, so each manifest needs its own WORK. Each finished row is a file in `WORK/results`, which
+holds each clip's module and caption. The `results/` beside this script holds the rows for MSR-VTT clips.
 """
 
 import argparse
@@ -21,7 +22,6 @@ from mams_tools.runs.evaluation import predict_clips
 from mams_tools.runs.planning import Request
 from mams_tools.runs.training import train
 
-RESULTS = Path(__file__).parent / "results"
 COMMON = {"save_every": 20}
 ALWAYS_SMALL = {"small_frames": 2, "coverage": -2, "glance_selection": "even"}
 ROWS = {
@@ -59,14 +59,14 @@ def routed_at_random(source: RunSource, clips: list[Clip], routed: Captions, see
     return result
 
 
-def run_untrained(manifest: Path, split: str) -> None:
-    if not (result := RESULTS / f"{split}-untrained.json").exists():
+def run_untrained(manifest: Path, results: Path, split: str) -> None:
+    if not (result := results / f"{split}-untrained.json").exists():
         captions = captioned(find_source(None, Loading()), clips_of(manifest, split), Routing())
         write_text(result, json.dumps(captions) + "\n")
 
 
-def run_row(manifest: Path, work: Path, name: str, seed: int, split: str) -> None:
-    own, control = (RESULTS / f"{split}-{name}{suffix}-seed{seed}.json" for suffix in ("", "-random"))
+def run_row(manifest: Path, work: Path, results: Path, name: str, seed: int, split: str) -> None:
+    own, control = (results / f"{split}-{name}{suffix}-seed{seed}.json" for suffix in ("", "-random"))
     if (control if name in ROUTED else own).exists():
         return
     (method, settings), out = ROWS[name], work / f"{name}-seed{seed}"
@@ -82,13 +82,16 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("manifest", type=Path)
     parser.add_argument("work", type=Path)
+    parser.add_argument("--results", type=Path, help="where the rows go, in place of WORK/results")
     parser.add_argument("--split", choices=["val", "test"], default="test")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
     parser.add_argument("--rows", choices=["untrained", *ROWS], nargs="+", default=["untrained", *ROWS])
     given = parser.parse_args()
     configure_logging()
+    rows_folder = given.results or given.work / "results"
+    rows_folder.mkdir(parents=True, exist_ok=True)
     if "untrained" in given.rows:
-        run_untrained(given.manifest, given.split)
+        run_untrained(given.manifest, rows_folder, given.split)
     for each_seed in given.seeds:
         for row in (row for row in given.rows if row in ROWS):
-            run_row(given.manifest, given.work, row, each_seed, given.split)
+            run_row(given.manifest, given.work, rows_folder, row, each_seed, given.split)
