@@ -43,7 +43,7 @@ def read_rows(results: Path, split: str, references: dict[str, tuple[str, ...]])
 
 
 def work_of(name: str, frames_read: float) -> float:
-    if name in ("mams", "mams-random"):
+    if name in ("mams", "mams-random", "mams-small"):
         return FRAMES  # Eq. 1 needs every frame encoded.
     return frames_read * (AT_256_PIXELS if name == "256-px" else 1)
 

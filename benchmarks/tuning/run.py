@@ -1,6 +1,7 @@
 """Fine-tune SmolVLM with each method and control, and caption a split. `report.py` scores what this writes.
 
     python benchmarks/tuning/run.py MANIFEST WORK [--results DIR] [--split val] [--seeds 0 1] [--rows NAME...]
+                                    [--modules NAME...]
 
 It goes on where it stopped, so each manifest needs its own WORK. Each finished row is a file in `WORK/results`, which
 holds each clip's module and caption. The `results/` beside this script holds the rows for MSR-VTT clips.
@@ -78,6 +79,13 @@ def run_row(manifest: Path, work: Path, results: Path, name: str, seed: int, spl
         write_text(control, json.dumps(routed_at_random(source, clips, json.loads(own.read_bytes()), seed)) + "\n")
 
 
+def run_one_module(manifest: Path, run: Path, result: Path, module: str, split: str) -> None:
+    """Without routing, which tells a weak module from a weak router."""
+    if not result.exists():
+        captions = captioned(RunSource(open_run(run)), clips_of(manifest, split), Routing(module))
+        write_text(result, json.dumps(captions) + "\n")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("manifest", type=Path)
@@ -86,6 +94,7 @@ if __name__ == "__main__":
     parser.add_argument("--split", choices=["val", "test"], default="test")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
     parser.add_argument("--rows", choices=["untrained", *ROWS], nargs="+", default=["untrained", *ROWS])
+    parser.add_argument("--modules", nargs="+", default=[], help="also send every clip to each of these modules")
     given = parser.parse_args()
     configure_logging()
     rows_folder = given.results or given.work / "results"
@@ -95,3 +104,6 @@ if __name__ == "__main__":
     for each_seed in given.seeds:
         for row in (row for row in given.rows if row in ROWS):
             run_row(given.manifest, given.work, rows_folder, row, each_seed, given.split)
+            for only in given.modules:
+                file = rows_folder / f"{given.split}-{row}-{only}-seed{each_seed}.json"
+                run_one_module(given.manifest, given.work / f"{row}-seed{each_seed}", file, only, given.split)
