@@ -43,7 +43,7 @@ def read_rows(results: Path, split: str, references: dict[str, tuple[str, ...]])
 
 
 def work_of(name: str, frames_read: float) -> float:
-    if name in ("mams", "mams-random", "mams-small"):
+    if name.removesuffix("-random").removesuffix("-small") in ("mams", "mams-shared"):
         return FRAMES  # Eq. 1 needs every frame encoded.
     return frames_read * (AT_256_PIXELS if name == "256-px" else 1)
 
@@ -70,10 +70,14 @@ def draw(rows: dict[str, Row], out: Path) -> None:
     """Each bar is the interval of the row's difference from the baseline, which is the dotted line."""
     figure = Figure(figsize=(8, 4), layout="constrained")
     axes, baseline = figure.subplots(), rows["baseline"]
-    for name, row in rows.items():
+    methods = sorted({name.removesuffix("-random") for name in rows})
+    for name, row in sorted(rows.items()):
+        # Rows of nearly the same work stand side by side, or their bars would hide each other.
+        alike = sorted(other for other in rows if abs(rows[other].work - row.work) < 0.1)
+        place = row.work + 0.07 * (alike.index(name) - (len(alike) - 1) / 2)
         middle, low, high = gain(row, baseline)
-        marker = "x" if name.endswith("-random") else "o"
-        axes.errorbar(row.work, row.ciders.mean(), [[middle - low], [high - middle]], fmt=marker, capsize=3, label=name)
+        style = f"C{methods.index(name.removesuffix('-random'))}" + ("x" if name.endswith("-random") else "o")
+        axes.errorbar(place, row.ciders.mean(), [[middle - low], [high - middle]], fmt=style, capsize=3, label=name)
     axes.axhline(baseline.ciders.mean(), color="black", linestyle=":", linewidth=0.8)
     axes.set(xlabel="encoder work, in full-size frames a video", ylabel="CIDEr", xlim=(0, FRAMES + 0.5))
     axes.spines[["top", "right"]].set_visible(False)

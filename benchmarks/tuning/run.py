@@ -30,6 +30,7 @@ ROWS = {
     "mams-glance": ("mams-glance", {}),
     "even-2": ("mams-glance", ALWAYS_SMALL),
     "mams": ("mams", {}),
+    "mams-shared": ("mams", {"share_weights": True}),
     # Two thirds of the videos on 1 frame and the rest on 4 make half of the baseline's.
     "mams-learned": ("mams-learned", {"small_frames": 1, "inference_share": 2 / 3}),
     "256-px": ("mams-glance", ALWAYS_SMALL | {"small_image_size": 256}),
