@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from mams_patches import ranks
 from mams_patches.backbone import BENCH_CAPTION, load_backbone
+from mams_patches.data.manifest import Clip
 from mams_patches.files import write_json
 from mams_patches.models.vocabulary import build_vocabulary
 from mams_patches.sources import checkout_for
@@ -66,24 +67,31 @@ def _like(tensor: torch.Tensor, device: str) -> torch.Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
 
 
+def costliest_batch(
+    name: str, method: str, size: str, settings: Mapping[str, Any], folder: Path
+) -> tuple[Request, list[Clip]]:
+    """A run from random weights, and a micro-batch. Every video takes the large module, or both if the method can."""
+    words = build_vocabulary([BENCH_CAPTION, "a video of"], _BERT_WORDS)
+    words += [f"[spare{n}]" for n in range(_BERT_WORDS - len(words) if size == "paper" else 0)]
+    (folder / "vocab.txt").write_text("\n".join(words))
+    chosen = {**settings, "from_scratch": True, "cache_frames": False, "workers": 0, "vocabulary": str(folder)}
+    chosen |= _ALL_LARGE if method == "mams" else {}
+    request = Request(folder / "run", folder / "manifest.jsonl", name, method, size, settings=chosen)
+    planned = make_plan(request).settings
+    videos = micro_batch(planned)
+    clip = load_backbone(name).bench_clip(planned, folder / "clip", np.random.default_rng(0))
+    clips = [replace(clip, id=f"clip{n}", captions=(_LONGEST_CAPTION,)) for n in range(videos)]
+    return replace(request, settings=chosen | {"eval_batch_size": videos}), clips
+
+
 def count(
     name: str, method: str, size: str, settings: Mapping[str, Any], mode: contextlib.AbstractContextManager[Any]
 ) -> dict[str, int]:
-    """Of one micro-batch in fp32, run under `mode`. Every video takes the large module, or both if the method can."""
+    """Of the costliest micro-batch in fp32, run under `mode`."""
     backbone = load_backbone(name)
     with tempfile.TemporaryDirectory() as temporary:
-        folder = Path(temporary)
-        words = build_vocabulary([BENCH_CAPTION, "a video of"], _BERT_WORDS)
-        words += [f"[spare{n}]" for n in range(_BERT_WORDS - len(words) if size == "paper" else 0)]
-        (folder / "vocab.txt").write_text("\n".join(words))
-        chosen = {**settings, "from_scratch": True, "cache_frames": False, "workers": 0, "vocabulary": str(folder)}
-        chosen |= _ALL_LARGE if method == "mams" else {}
-        request = Request(folder / "run", folder / "no-manifest", name, method, size, settings=chosen)
-        videos = micro_batch(make_plan(request).settings)
-        plan = make_plan(replace(request, settings=chosen | {"eval_batch_size": videos}))
-        clip = backbone.bench_clip(plan.settings, folder / "clip", np.random.default_rng(0))
-        clips = [replace(clip, id=f"clip{n}", captions=(_LONGEST_CAPTION,)) for n in range(videos)]
-        run = create_run(request, plan, clips, data_digest="")
+        request, clips = costliest_batch(name, method, size, settings, Path(temporary))
+        run = create_run(request, make_plan(request), clips, data_digest="")
         ranks.start_process_group()
         with mode, backbone.open(run, checkout_for(name, None)) as captioner:
             model, loaded = captioner.model.train(), next(iter(captioner.load(clips, with_captions=True)))
@@ -94,7 +102,7 @@ def count(
             total = sum(each.numel() for each in model.parameters())
             shared = {each for key, each in model.named_parameters(remove_duplicate=False) if "mams." not in key}
     small = total - sum(each.numel() for each in shared)
-    return {"parameters": total, "small_parameters": small, "bytes_per_video": memory.peak // videos}
+    return {"parameters": total, "small_parameters": small, "bytes_per_video": memory.peak // len(clips)}
 
 
 def paper_models() -> Iterator[tuple[str, tuple[str, str, str, dict[str, Any]]]]:
