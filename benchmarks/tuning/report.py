@@ -74,7 +74,8 @@ def draw(rows: dict[str, Row], out: Path) -> None:
     for name, row in sorted(rows.items()):
         # Rows of nearly the same work stand side by side, or their bars would hide each other.
         alike = sorted(other for other in rows if abs(rows[other].work - row.work) < 0.1)
-        place = row.work + 0.07 * (alike.index(name) - (len(alike) - 1) / 2)
+        centre = np.median([rows[other].work for other in alike])
+        place = centre + 0.07 * (alike.index(name) - (len(alike) - 1) / 2)
         middle, low, high = gain(row, baseline)
         style = f"C{methods.index(name.removesuffix('-random'))}" + ("x" if name.endswith("-random") else "o")
         axes.errorbar(place, row.ciders.mean(), [[middle - low], [high - middle]], fmt=style, capsize=3, label=name)
