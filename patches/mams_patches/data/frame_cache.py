@@ -15,6 +15,7 @@ import numpy as np
 from tqdm import tqdm
 
 from mams_patches.data.manifest import Clip
+from mams_patches.data.npy_lock import NPY_LOCK
 from mams_patches.data.video import BadVideo, Frames, frame_files, read_frames
 from mams_patches.data.video.container import identity_of
 from mams_patches.errors import UserError
@@ -56,7 +57,7 @@ class FrameCache:
     def read(self, clip: Clip) -> Frames:
         entry = self._entry(clip)
         try:
-            with entry.open("rb") as file, np.load(file) as stored:
+            with entry.open("rb") as file, NPY_LOCK, np.load(file) as stored:
                 return Frames(stored["pixels"], stored["times"])
         except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):  # absent or damaged
             frames = self._decode(clip)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from mams_patches.data import fields
+from mams_patches.data.npy_lock import NPY_LOCK
 from mams_patches.data.text_files import TextFile
 from mams_patches.errors import UserError
 from mams_patches.files import atomic_path, write_json_lines
@@ -80,7 +81,8 @@ def load_features(clip: Clip) -> np.ndarray:
 def load_feature_file(path: Path) -> np.ndarray:
     try:
         # Mapping never unpickles, and refuses a header that promises more than the file holds.
-        array = np.lib.format.open_memmap(path, mode="r")
+        with NPY_LOCK:
+            array = np.lib.format.open_memmap(path, mode="r")
     except OSError as error:
         raise UserError(f"cannot read the features {path}: {error.strerror}. Run `mams prepare` again.") from None
     except Exception:  # numpy's header parser raises many kinds
