@@ -34,10 +34,10 @@ def peak_mib() -> float:
 def write_annotations(path: Path, copies: int, real: list[Path]) -> None:
     """MSR-VTT `copies` times over under new ids, or made-up annotations of its size."""
     from mams_tools.prepare import msrvtt
-    from mams_tools.prepare.sources import read_sources
+    from mams_tools.prepare.annotation_files import read_annotation_files
 
     if real:
-        clips = [(entry.split, entry.captions) for entry in msrvtt.read(read_sources(real, path)).entries]
+        clips = [(entry.split, entry.captions) for entry in msrvtt.read(read_annotation_files(real, path)).entries]
     else:
         generator, words = random.Random(0), [f"w{n}" for n in range(5000)]
         clips = [("train", [" ".join(generator.choices(words, k=9)) for _ in range(20)]) for _ in range(10_000)]

@@ -14,8 +14,8 @@ import numpy as np
 
 import mams_patches
 from mams_core import MamsConfig
-from mams_patches.data.frame_cache import FrameCache, check_videos, video_of
-from mams_patches.data.manifest import Clip
+from mams_patches.data.frame_cache import FrameCache, check_videos
+from mams_patches.data.manifest import Clip, video_of
 from mams_patches.data.segments import Reel, held
 from mams_patches.data.video import Frames, Sample, Video, read_frames, write_video
 from mams_patches.errors import UserError

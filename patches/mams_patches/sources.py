@@ -19,8 +19,8 @@ import torch
 
 from mams_patches import ranks
 from mams_patches.backbone import Backbone, describe_backbone, load_backbone, packages_with
-from mams_patches.data.frame_cache import for_each_video
 from mams_patches.data.manifest import Clip, read_manifest
+from mams_patches.data.prefetch import for_each_video
 from mams_patches.data.segments import Reel
 from mams_patches.data.video import Frames, Sample
 from mams_patches.errors import UserError, memory_cure

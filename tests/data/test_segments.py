@@ -8,8 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
+from mams_patches.data import segments
 from mams_patches.data.manifest import read_manifest
-from mams_patches.data.segments import Cutting, open_reel, shots
+from mams_patches.data.segments import Cutting, open_reel, shot_ends
 from mams_patches.data.video import sample_frames, write_video
 from mams_patches.errors import UserError
 from support.joining import join
@@ -36,7 +37,7 @@ def video(tmp_path_factory):
     ],
 )
 def test_segments_and_those_that_are_left_after_the_first(video, cutting, edges, monkeypatch):
-    monkeypatch.setattr(shots, "_BLOCK", 25)
+    monkeypatch.setattr(segments, "_BLOCK", 25)
     with open_reel(video) as reel:
         spans = list(cutting.spans(reel))
         assert spans == list(pairwise(edges))
@@ -52,18 +53,18 @@ def test_an_open_video_gives_the_frames_that_a_fresh_one_does(video):
 
 
 def test_a_weak_cut_does_not_hide_a_strong_one_that_follows():
-    assert list(shots.shot_ends([(3.5, 10), (5, 50), (6.5, 9), (8, 9)], 0, 12, 2, 30)) == [5, 8, 12]
+    assert list(shot_ends([(3.5, 10), (5, 50), (6.5, 9), (8, 9)], 0, 12, 2, 30)) == [5, 8, 12]
     # The cut at 4.5 gives way to the one at 6, and so hides nothing itself.
-    assert list(shots.shot_ends([(3, 10), (4.5, 20), (6, 30)], 0, 12, 2, 30)) == [3, 6, 12]
+    assert list(shot_ends([(3, 10), (4.5, 20), (6, 30)], 0, 12, 2, 30)) == [3, 6, 12]
 
 
 @settings(max_examples=60, deadline=None, derandomize=True)
 @given(st.dictionaries(st.integers(0, 239), st.integers(0, 20), max_size=60), st.sampled_from([(1, 2), (2, 9)]))
 def test_scenes_keep_to_their_lengths_and_do_not_depend_on_where_a_run_began(scores, lengths):
     scored = [(frame / 4, score) for frame, score in sorted(scores.items())]
-    ends = list(shots.shot_ends(scored, 0, 60, *lengths))
+    ends = list(shot_ends(scored, 0, 60, *lengths))
     assert ends[-1] == 60 and all(lengths[0] <= each <= lengths[1] for each in np.diff([0, *ends]))
-    assert list(shots.shot_ends(scored, ends[2], 60, *lengths)) == ends[3:]
+    assert list(shot_ends(scored, ends[2], 60, *lengths)) == ends[3:]
 
 
 @pytest.mark.parametrize(

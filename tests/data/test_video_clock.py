@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 
-from mams_patches.data.video import Video, read_frames, sample_frames
-from mams_patches.data.video.streams import decoding, packets, scanning
+from mams_patches.data.video import Video, read_frames, sample_frames, streams
 from mams_patches.injection.stand_ins.decord import VideoReader
 from support.videos import IN_ORDER, REORDERED, encode, numbered, numbers
 
@@ -87,9 +86,8 @@ def test_segment_of_a_long_video_is_sought(tmp_path, monkeypatch, name, codec, o
     path = encode(tmp_path / name, np.tile(pixels, (15 // copies, 1, 1, 1)), codec, options=options)
     path.write_bytes(path.read_bytes() * copies)
     read_frames(path, 1)
-    read, packets_of = [], packets.packets_of
-    for module in (decoding, packets, scanning):
-        monkeypatch.setattr(module, "packets_of", lambda *opened: (read.append(0) or p for p in packets_of(*opened)))
+    read, packets_of = [], streams.packets_of
+    monkeypatch.setattr(streams, "packets_of", lambda *opened: (read.append(0) or p for p in packets_of(*opened)))
     for start in (52, 0, 28, 40):
         read.clear()
         assert numbers(read_frames(path, 2, start=start, end=start + 2)) == [5, 15]
@@ -105,7 +103,7 @@ def test_long_video_that_is_replaced_is_scanned_again(tmp_path):
 
 def test_seek_that_misses_falls_back_on_reading_from_the_start(tmp_path, monkeypatch):
     path = encode(tmp_path / "a.mkv", numbered(200, 16, 16))
-    monkeypatch.setattr(packets, "mark_of", lambda packet: None)
+    monkeypatch.setattr(streams, "mark_of", lambda packet: None)
     assert numbers(read_frames(path, 2, start=16, end=18)) == [5, 15]
 
 

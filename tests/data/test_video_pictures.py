@@ -10,8 +10,8 @@ from av.stream import Disposition
 from av.video.reformatter import VideoReformatter
 
 from mams_patches.data.video import read_frames, sample_frames
-from mams_patches.data.video.colour import to_rgb
-from mams_patches.data.video.pictures import NO_MARGINS, Margins, PictureMaker
+from mams_patches.data.video.container import NO_MARGINS, Margins
+from mams_patches.data.video.pictures import PictureMaker, to_rgb
 from support.videos import encode, halves, numbered, numbers
 
 COLOURS = np.array([[200, 40, 60], [50, 180, 70], [30, 60, 210], [128, 128, 128]]) / 255

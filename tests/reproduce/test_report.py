@@ -11,7 +11,7 @@ import pytest
 from mams_patches.data.manifest import read_manifest, write_manifest
 from mams_patches.errors import UserError
 from mams_patches.files import write_json, write_json_lines
-from mams_patches.scoring import compare, ptb_tokenizer, score
+from mams_patches.scoring import compare, corpus, score
 from mams_tools.reproduce import session
 from mams_tools.reproduce.options import Options
 from mams_tools.reproduce.report.outcomes import routed_at_random
@@ -249,7 +249,7 @@ def test_a_gain_never_compares_two_tokenizers(study, monkeypatch):
     made = study(4)
     finish(jobs_of(made, "baseline")[0], range(6))
     with monkeypatch.context() as patch:  # An earlier report, where another tokenizer ran and METEOR gave no note.
-        patch.setattr(ptb_tokenizer, "tokenize", lambda captions: [caption[:5] for caption in captions])
+        patch.setattr(corpus, "ptb_tokenize", lambda captions: [caption[:5] for caption in captions])
         patch.setattr("mams_tools.reproduce.report.scores.METRICS", ("bleu4", "rouge_l", "cider"))
         write_report(made)
     finish(jobs_of(made, "mams")[0], range(6), wrong=WRONG.upper())  # the same, once it is tokenized

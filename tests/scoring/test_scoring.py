@@ -15,7 +15,8 @@ from pycocoevalcap.rouge.rouge import Rouge
 from mams_patches.data.manifest import read_manifest
 from mams_patches.data.predictions import read_predictions
 from mams_patches.errors import UserError
-from mams_patches.scoring import compare, meteor, ptb_tokenizer, python_tokenizer, score, tallies
+from mams_patches.scoring import compare, java, score, tallies
+from mams_patches.scoring.corpus import python_tokenize
 
 needs_java = pytest.mark.skipif(not shutil.which("java"), reason="no Java")
 
@@ -99,7 +100,7 @@ def test_python_tokenizer_agrees_with_ptb():
         "a ||| b",
         "",
     ]
-    assert python_tokenizer.tokenize(captions) == ptb_tokenizer.tokenize(captions)
+    assert python_tokenize(captions) == java.ptb_tokenize(captions)
 
 
 @pytest.mark.parametrize(
@@ -128,8 +129,8 @@ def test_mismatches_are_errors(predictions, references, message):
 def test_absent_broken_or_silent_java(tmp_path, monkeypatch, script, reason):
     fake_java(tmp_path, monkeypatch, script)
     if "sleep" in (script or ""):
-        monkeypatch.setattr(meteor, "PATIENCE_SECONDS", 0.5)
-        monkeypatch.setattr(ptb_tokenizer, "PATIENCE_SECONDS", 0.5)
+        monkeypatch.setattr(java, "METEOR_PATIENCE_SECONDS", 0.5)
+        monkeypatch.setattr(java, "TOKENIZER_PATIENCE_SECONDS", 0.5)
     scores = score(PREDICTIONS, REFERENCES)
     assert scores.values == {**score(PREDICTIONS, REFERENCES, QUICK, "none").values, "meteor": None}
     assert scores.tokenizer == "python"
@@ -147,7 +148,7 @@ def test_meteor():
     """One test, because the jar takes seconds to start."""
     captions = [*PREDICTIONS.values(), "a cat sleeps", "", "red ||| green"]
     references = [*REFERENCES.values(), ["a cat sleeps"], ["a bird"], ["red ||| green"]]
-    with meteor.Meteor() as scorer:
+    with java.Meteor() as scorer:
         tally = scorer.tally(captions, references)
         assert tally.value(np.eye(6)[4]) == 0
         assert tally.value(np.eye(6)[5]) == 100
@@ -219,7 +220,7 @@ def test_known_values_without_java(real_data, name, known):
 
 @pytest.mark.parametrize("caption", ["बिल्ली सो रही है", "நாய் ஓடுகிறது", "แมว กิน น้ำ", "كَلْبٌ يَجْرِي", "سگ می\u200cدود"])
 def test_python_tokenizer_keeps_marks_in_their_words(caption):
-    assert python_tokenizer.tokenize([f"{caption}!"]) == [caption]
+    assert python_tokenize([f"{caption}!"]) == [caption]
 
 
 @pytest.mark.parametrize(

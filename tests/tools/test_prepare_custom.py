@@ -9,7 +9,7 @@ import pytest
 from mams_patches.data.manifest import Clip, load_features, read_manifest
 from mams_patches.data.video import write_video
 from mams_patches.errors import UserError
-from mams_tools.prepare import sources
+from mams_tools.prepare import annotation_files
 from mams_tools.prepare.pipeline import Request, prepare_manifest
 
 TABLE = 'video,split,caption\n1,train,"A man, in a café"\n1,train,He says “hi”\n2,test,A dog runs\n'
@@ -180,10 +180,10 @@ def test_archive_limits_and_damage(prepare, tmp_path, monkeypatch):
     assert prepare(data, name="a.zip") == CLIPS
     with pytest.raises(UserError, match="cannot read the zip"):
         prepare(data[:100], name="a.zip")
-    monkeypatch.setattr(sources, "MAX_TEXT_BYTES", 1000)
+    monkeypatch.setattr(annotation_files, "MAX_TEXT_BYTES", 1000)
     with pytest.raises(UserError, match="unpacks to more than the limit"):
         prepare(data, name="a.zip")
-    monkeypatch.setattr(sources, "MAX_ARCHIVE_MEMBERS", 1)
+    monkeypatch.setattr(annotation_files, "MAX_ARCHIVE_MEMBERS", 1)
     with pytest.raises(UserError, match="more than 1 files"):
         prepare(data, name="a.zip")
 

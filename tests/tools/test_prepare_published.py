@@ -14,9 +14,9 @@ from mams_patches.data.manifest import Clip, load_features, read_manifest
 from mams_patches.data.video import read_frames, write_video
 from mams_patches.errors import UserError
 from mams_tools.prepare import msvd
+from mams_tools.prepare.annotation_files import AnnotationFile
 from mams_tools.prepare.pipeline import Request, prepare_manifest
 from mams_tools.prepare.safe_pickle import load_pickle
-from mams_tools.prepare.sources import Source
 
 
 @pytest.fixture
@@ -85,7 +85,7 @@ def test_msvd_split_from_the_order_of_all_1970_names(prepare, caplog):
 
 def test_msvd_corpus_is_narrowed_to_the_1970_videos_on_disk():
     corpus = "VideoID,Start,End,Description\n" + "".join(f"n{n:04},0,1,words\n" for n in range(1972))
-    found = msvd.read([Source("corpus.csv", corpus.encode())], [f"n{n:04}_0_1" for n in range(2, 1972)])
+    found = msvd.read([AnnotationFile("corpus.csv", corpus.encode())], [f"n{n:04}_0_1" for n in range(2, 1972)])
     assert found.unlisted == ["n0000_0_1", "n0001_0_1"]
     assert [entry.split for entry in found.entries] == ["train"] * 1200 + ["val"] * 100 + ["test"] * 670
 

@@ -1,4 +1,4 @@
-"""What programs write into one cell of a table: lists, ranges of time, and text guarded against spreadsheets."""
+"""What programs write into one cell of a table: lists and ranges of time."""
 
 import ast
 import json
@@ -64,8 +64,3 @@ def time_pair(value: Any) -> tuple[Any, Any] | None:
 
 def is_time(value: Any) -> bool:
     return isinstance(value, int | float) or (isinstance(value, str) and bool(re.fullmatch(r"\s*[\d:.,]+\s*", value)))
-
-
-def unguarded(row: dict[str, str]) -> dict[str, str]:
-    """Without the apostrophe that keeps a spreadsheet from running a cell as a formula."""
-    return {name: re.sub(r"^'(?=\s*[=+\-@])", "", cell) for name, cell in row.items()}

@@ -7,15 +7,13 @@ import os
 import shutil
 import threading
 import zipfile
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
-from tqdm import tqdm
 
-from mams_patches.data.manifest import Clip
-from mams_patches.data.npy_lock import NPY_LOCK
+from mams_patches.data.manifest import NPY_LOCK, Clip, video_of
+from mams_patches.data.prefetch import for_each_video
 from mams_patches.data.video import BadVideo, Frames, frame_files, read_frames
 from mams_patches.data.video.container import identity_of
 from mams_patches.errors import UserError
@@ -26,7 +24,6 @@ log = logging.getLogger(__name__)
 _READER_VERSION = 2  # raise it when the reader would give other pixels for the same file
 _CHECKED_FRAMES, _CHECKED_SIZE = 4, 16
 _ELSEWHERE = "point MAMS_CACHE_DIR elsewhere, or --set cache_frames=false"
-_NAMED = 10  # bad videos that get a line of their own; the caller gives the count
 
 
 class FrameCache:
@@ -104,37 +101,6 @@ def check_videos(clips: Iterable[Clip], workers: int, skip_bad: bool) -> list[Cl
         read_frames(video_of(clip), _CHECKED_FRAMES, size=_CHECKED_SIZE, start=clip.start, end=clip.end)
 
     return for_each_video(check, clips, workers, skip_bad, "Checking")
-
-
-def for_each_video(
-    work: Callable[[Clip], None], clips: Iterable[Clip], workers: int, skip_bad: bool, title: str
-) -> list[Clip]:
-    """Threads are enough, because PyAV releases the interpreter lock while it decodes."""
-    clips, bad = list(clips), []
-    pool = ThreadPoolExecutor(max(1, workers))
-    try:
-        jobs = [pool.submit(work, clip) for clip in clips]
-        with tqdm(jobs, desc=title, unit="clip", disable=None, leave=False) as progress:
-            for clip, job in zip(clips, progress, strict=True):
-                try:
-                    job.result()
-                except BadVideo as error:
-                    if not skip_bad:
-                        raise BadVideo(
-                            error.path, error.reason, "Mend it, or pass --skip-bad to leave it out."
-                        ) from None
-                    bad.append(clip)
-                    if len(bad) <= _NAMED:
-                        log.warning("Skipping %s: %s %s.", clip.id, error.path, error.reason)
-    finally:
-        pool.shutdown(cancel_futures=True)
-    return bad
-
-
-def video_of(clip: Clip) -> Path:
-    if clip.video is None:
-        raise UserError(f"clip {clip.id} has no video. Run `mams prepare` with --videos.")
-    return clip.video
 
 
 def content_key(clip: Clip, *settings: object) -> str:

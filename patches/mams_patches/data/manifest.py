@@ -1,6 +1,7 @@
 """The manifest: a JSON Lines file with a clip a row, which every backbone trains from."""
 
 import os
+import threading
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,10 +10,14 @@ from typing import Any
 import numpy as np
 
 from mams_patches.data import fields
-from mams_patches.data.npy_lock import NPY_LOCK
 from mams_patches.data.text_files import TextFile
 from mams_patches.errors import UserError
 from mams_patches.files import atomic_path, write_json_lines
+
+# NumPy parses an array's header with `ast`, which some Python releases cannot do in two threads at once.
+NPY_LOCK = threading.Lock()
+if hasattr(os, "register_at_fork"):  # A loader's worker must not inherit it locked.
+    os.register_at_fork(before=NPY_LOCK.acquire, after_in_parent=NPY_LOCK.release, after_in_child=NPY_LOCK.release)
 
 FORMAT = 1
 
@@ -69,6 +74,12 @@ def check_format(row: dict[str, Any], where: str) -> None:
         raise UserError(f"{where}: `format` is {fields.quoted(version)}, not a version number. Remove the key.")
     if version > FORMAT:
         raise UserError(f"{where}: format {version} is newer than this release reads ({FORMAT}). Upgrade mams.")
+
+
+def video_of(clip: Clip) -> Path:
+    if clip.video is None:
+        raise UserError(f"clip {clip.id} has no video. Run `mams prepare` with --videos.")
+    return clip.video
 
 
 def load_features(clip: Clip) -> np.ndarray:

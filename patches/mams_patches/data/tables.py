@@ -1,6 +1,7 @@
 """Tables as spreadsheets save them: any common delimiter, with titles above the header and empty rows anywhere."""
 
 import csv
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -68,3 +69,8 @@ def find_table(file: TextFile, is_header: Callable[[Sequence[str]], bool]) -> Ta
             if is_header(columns := [plain_key(cell) for cell in cells]):
                 return Table(file, lines, delimiter, number, columns)
     return None
+
+
+def unguarded(row: dict[str, str]) -> dict[str, str]:
+    """Without the apostrophe that keeps a spreadsheet from running a cell as a formula."""
+    return {name: re.sub(r"^'(?=\s*[=+\-@])", "", cell) for name, cell in row.items()}

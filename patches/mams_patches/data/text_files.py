@@ -11,7 +11,7 @@ from typing import Any
 
 import chardet
 
-from mams_patches.data.limits import MAX_JSON_DEPTH, MAX_LINE_CHARACTERS, MAX_TEXT_BYTES, MIB
+from mams_patches.data.fields import MAX_JSON_DEPTH, MAX_LINE_CHARACTERS, MAX_TEXT_BYTES, MIB
 from mams_patches.errors import UserError
 
 log = logging.getLogger(__name__)

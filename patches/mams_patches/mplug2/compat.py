@@ -18,7 +18,7 @@ from mams_patches.errors import UserError
 from mams_patches.hooks import Hooks, is_installed
 from mams_patches.injection.script import Original
 from mams_patches.injection.stand_ins.decord import provide_decord
-from mams_patches.scoring.coco_names import coco_scores
+from mams_patches.scoring.scores import coco_scores
 
 PACKAGES = ("cv2", "einops", "ruamel", "torchvision")
 

@@ -1,16 +1,48 @@
 """Predictions and references, checked against each other and tokenized."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Literal
 
+import regex
+from pycocoevalcap.tokenizer.ptbtokenizer import PUNCTUATIONS
+
 from mams_patches.data.fields import parse_caption, some_of
 from mams_patches.errors import UserError
-from mams_patches.scoring import ptb_tokenizer, python_tokenizer, unspaced
-from mams_patches.scoring.java import JavaError
+from mams_patches.scoring.java import JavaError, ptb_tokenize
 
 Tokenizer = Literal["ptb", "python", "none", "characters"]
+
+_PLAIN_PUNCTUATION = str.maketrans({"’": "'", "‘": "'", "“": '"', "”": '"', "–": " ", "—": " ", "…": " "})
+_CLITIC = re.compile(r"(?<=\w)(n't|'(?:s|m|d|re|ve|ll))\b")
+_FUSED = re.compile(r"\b(can(?=not\b)|(?:gon|wan)(?=na\b)|got(?=ta\b)|(?:lem|gim)(?=me\b))")
+# re's \w leaves out vowel signs, accents and joiners, which are parts of words in Hindi, Thai or Persian.
+_WORD_CHARACTER = r"[\p{L}\p{N}\p{M}_\u200c\u200d]"
+_TOKEN = regex.compile(
+    r"""
+      (?:n't|'(?:s|m|d|re|ve|ll|em|\d0s))(?!\w)
+    | (?:[a-z]\.){2,}(?!\w)                                          # u.s.
+    | (?:mr|mrs|ms|dr|st|jr|sr|vs|etc|inc|co|mt|ft|prof)\.(?!\w)
+    | \d+(?:[.,:]\d+)+(?:-\w+)*                                      # 3.5, 1,000, 10:30
+    | (?:[dlo]'(?=\w\w))?\w+(?:[-/]\w+|(?<=[a-z])\.[a-z]\w*)*        # o'clock, t-shirt, and/or, example.com
+    | [?!]{2,} | \*+ | \S
+    """.replace(r"\w", _WORD_CHARACTER),
+    regex.VERBOSE,
+)
+# The standard scorer means to drop brackets, but compares these names in upper case and so keeps them.
+_RENAMED = {"(": "-lrb-", ")": "-rrb-", "[": "-lsb-", "]": "-rsb-", "{": "-lcb-", "}": "-rcb-"}
+_DROPPED = {*PUNCTUATIONS, '"'}
+
+# Scripts that put no spaces between words: Chinese, Japanese, Thai, Lao, Khmer, Burmese and Tibetan.
+_SCRIPTS = ("Han", "Hiragana", "Katakana", "Thai", "Lao", "Khmer", "Myanmar", "Tibetan")
+_LETTER = "(?=\\p{L})[ー" + "".join(rf"\p{{{script}}}" for script in _SCRIPTS) + r"]\p{M}*"  # with its marks
+_LETTERS = regex.compile(_LETTER)
+_WIDE_PUNCTUATION = regex.compile(r"(?![\x00-\x7f’])\p{P}")
+_LEAST_LETTERS = 3
+_LONGEST_WORD = 10  # letters; Thai has spaces between phrases
+_LEAST_SHARE = 0.1  # of the captions
 
 
 @dataclass(frozen=True)
@@ -48,7 +80,7 @@ def build_corpus(
     groups += [[parse_caption(system[clip], f"prediction {clip}") for clip in ids] for system in systems]
     tokenized, used, notes = _tokenize([caption for group in groups for caption in group], tokenizer)
     sides = [[caption for group in groups[: len(ids)] for caption in group], *groups[len(ids) :]]
-    if used != "characters" and any(map(unspaced.lack_spaces, sides)):
+    if used != "characters" and any(map(lack_spaces, sides)):
         notes.append(
             "Some captions have no spaces between words, so a whole phrase counts as one word and the scores are "
             "too low. Use `mams score --tokenizer characters`, or put spaces between the words."
@@ -69,13 +101,42 @@ def _tokenize(captions: list[str], tokenizer: Tokenizer) -> tuple[list[str], Tok
     if tokenizer == "none":
         return captions, "none", []
     if tokenizer == "python":
-        return python_tokenizer.tokenize(captions), "python", []
+        return python_tokenize(captions), "python", []
     if tokenizer == "characters":
-        return unspaced.tokenize(captions), "characters", []
+        return character_tokenize(captions), "characters", []
     if tokenizer != "ptb":
         raise UserError(f"there is no tokenizer called {tokenizer!r}. Use ptb, python, none or characters.")
     try:
-        return ptb_tokenizer.tokenize(captions), "ptb", []
+        return ptb_tokenize(captions), "ptb", []
     except JavaError as error:
         note = f"The Python tokenizer stands in for the PTB tokenizer, so scores may differ slightly: {error}."
-        return python_tokenizer.tokenize(captions), "python", [note]
+        return python_tokenize(captions), "python", [note]
+
+
+def python_tokenize(captions: Sequence[str]) -> list[str]:
+    """Lower-case words without punctuation, by the Penn Treebank rules that matter for captions. It needs no Java."""
+    return [_words_of(caption) for caption in captions]
+
+
+def _words_of(caption: str) -> str:
+    text = caption.lower().translate(_PLAIN_PUNCTUATION)
+    text = _FUSED.sub(r"\1 ", _CLITIC.sub(r" \1", text))
+    return " ".join(_RENAMED.get(token, token) for token in _TOKEN.findall(text) if token not in _DROPPED)
+
+
+def character_tokenize(captions: Sequence[str]) -> list[str]:
+    """Each letter of a script without spaces is a word. Other text is split as the Python tokenizer splits it."""
+    return python_tokenize([_LETTERS.sub(r" \g<0> ", _WIDE_PUNCTUATION.sub(" ", text)) for text in captions])
+
+
+def lack_spaces(captions: Sequence[str]) -> bool:
+    """False for text that a word segmenter has split."""
+    return sum(map(_lacks_spaces, captions)) > _LEAST_SHARE * len(captions)
+
+
+def _lacks_spaces(caption: str) -> bool:
+    if caption.isascii():
+        return False
+    letters = [len(_LETTERS.findall(word)) for word in caption.split()]
+    longest = max(letters, default=0)
+    return longest > _LONGEST_WORD or (longest >= _LEAST_LETTERS and longest == sum(letters) and len(letters) <= 3)

@@ -1,19 +1,26 @@
-"""Scoring one set of predictions."""
+"""Scoring one set of predictions, and comparing two."""
 
+import logging
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from mams_patches.errors import UserError
 from mams_patches.scoring import tallies
 from mams_patches.scoring.corpus import Corpus, Tokenizer, build_corpus
-from mams_patches.scoring.java import JavaError
-from mams_patches.scoring.meteor import Meteor
+from mams_patches.scoring.java import JavaError, Meteor
 from mams_patches.scoring.tallies import Tally
 
 METRICS = ("bleu4", "meteor", "rouge_l", "cider")
 FEWEST_VIDEOS_FOR_CIDER = 50
 _PYTHON_METRICS = {"bleu4": tallies.bleu, "rouge_l": tallies.rouge_l, "cider": tallies.cider}
+
+log = logging.getLogger(__name__)
+
+RESAMPLES = 1000
 
 
 @dataclass(frozen=True)
@@ -91,3 +98,60 @@ def _too_few(videos: int) -> list[str]:
         f"CIDEr means little on only {videos} videos: it weighs words by their rarity across videos, so useless "
         f"captions can score well. Score {FEWEST_VIDEOS_FOR_CIDER} or more."
     ]
+
+
+def coco_scores(captions: Sequence[str], references: Sequence[Sequence[str]], tokenizer: Tokenizer) -> dict[str, float]:
+    """Scores as upstream scripts expect them from the COCO caption tools: under those names, from 0 to 1.
+
+    `references[i]` are those of `captions[i]`. A metric that could not be computed is NaN.
+    """
+    ids = [str(index) for index in range(len(captions))]
+    scores = score(dict(zip(ids, captions, strict=True)), dict(zip(ids, references, strict=True)), tokenizer=tokenizer)
+    for note in scores.notes:
+        log.warning(note)
+    named: dict[str, float | None] = {f"Bleu_{order}": value for order, value in enumerate(scores.bleu, 1)}
+    named |= {"METEOR": scores.values["meteor"], "ROUGE_L": scores.values["rouge_l"], "CIDEr": scores.values["cider"]}
+    return {name: math.nan if value is None else value / 100 for name, value in named.items()}
+
+
+@dataclass(frozen=True)
+class Difference:
+    """One system's score minus the other's, with its 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+
+def compare(
+    predictions: Mapping[str, str],
+    others: Mapping[str, str],
+    references: Mapping[str, Sequence[str]],
+    metrics: Sequence[str] = METRICS,
+    tokenizer: Tokenizer = "ptb",
+    seed: int = 0,
+) -> tuple[Scores, Scores, dict[str, Difference | None]]:
+    """The scores of both, and `predictions` minus `others` by a paired bootstrap over clips."""
+    check_metrics(metrics)
+    corpus = build_corpus([predictions, others], references, tokenizer)
+    differences: dict[str, Difference | None] = dict.fromkeys(metrics)
+    with scored_systems(corpus, metrics) as [(scores, ours), (other_scores, theirs)]:
+        for metric in ours:
+            try:
+                low, high = interval(resampled(ours[metric], seed) - resampled(theirs[metric], seed))
+                differences[metric] = Difference(ours[metric].value() - theirs[metric].value(), low, high)
+            except JavaError as error:
+                scores.notes.append(f"The interval for METEOR was not computed: {error}.")
+    return scores, other_scores, differences
+
+
+def resampled(tally: Tally, seed: int = 0) -> np.ndarray:
+    """The metric on each resample of the clips. One seed draws the same clips for every system, which pairs them."""
+    generator, clips = np.random.default_rng(seed), len(tally.rows)
+    draws = (np.bincount(generator.integers(clips, size=clips), minlength=clips) for _ in range(RESAMPLES))
+    return np.array([tally.value(counts) for counts in draws])
+
+
+def interval(differences: np.ndarray) -> tuple[float, float]:
+    low, high = np.percentile(differences, [2.5, 97.5])
+    return float(low), float(high)

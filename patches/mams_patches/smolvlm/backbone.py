@@ -12,8 +12,7 @@ import torch
 from mams_core import MamsConfig
 from mams_patches import ranks
 from mams_patches.backbone import Backbone
-from mams_patches.data.frame_cache import video_of
-from mams_patches.data.manifest import Clip
+from mams_patches.data.manifest import Clip, video_of
 from mams_patches.data.segments import Reel, held
 from mams_patches.data.video import Sample, Video
 from mams_patches.errors import UserError

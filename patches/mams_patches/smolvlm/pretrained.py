@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from mams_core import MamsConfig
-from mams_patches.data.frame_cache import for_each_video
 from mams_patches.data.manifest import Clip
+from mams_patches.data.prefetch import for_each_video
 from mams_patches.errors import UserError
 from mams_patches.models import glance
 from mams_patches.models.hub import Unreachable, model_folder

@@ -8,8 +8,7 @@ import torch
 from transformers import AutoProcessor, SmolVLMForConditionalGeneration
 from transformers.video_utils import VideoMetadata
 
-from mams_patches.data.frame_cache import video_of
-from mams_patches.data.manifest import Clip
+from mams_patches.data.manifest import Clip, video_of
 from mams_patches.data.video import Video
 from mams_patches.errors import UserError
 from mams_patches.hooks import is_installed

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from mams_core import Batch, Glance
-from mams_patches.data.frame_cache import video_of
-from mams_patches.data.manifest import Clip
+from mams_patches.data.manifest import Clip, video_of
 from mams_patches.data.segments import held
 from mams_patches.data.video import Sample, sample_frames
 from mams_patches.models import glance

@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 from mams_patches.hooks import Hooks
-from mams_patches.scoring.coco_names import coco_scores
+from mams_patches.scoring.scores import coco_scores
 
 
 class COCOEvalCap:

@@ -10,7 +10,7 @@ import torch
 from mams_patches import ranks
 from mams_patches.hooks import Hooks, is_installed
 from mams_patches.injection.stand_ins.downloads import provide_download_clients, refuse_downloads
-from mams_patches.scoring.coco_names import coco_scores
+from mams_patches.scoring.scores import coco_scores
 
 
 class NLGEval:

@@ -15,7 +15,7 @@ from typing import Any
 import filelock
 
 from mams_patches.data.fields import quoted
-from mams_patches.data.video.images import FRAME_SUFFIXES
+from mams_patches.data.video.finding import FRAME_SUFFIXES
 from mams_patches.errors import UserError
 from mams_patches.files import write_text
 

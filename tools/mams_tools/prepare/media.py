@@ -10,13 +10,13 @@ import numpy as np
 from tqdm import tqdm
 
 from mams_patches.data.fields import without_extension
-from mams_patches.data.frame_cache import check_videos, content_key, for_each_video, video_of
-from mams_patches.data.manifest import Clip, checked_features, load_feature_file, save_feature_file
+from mams_patches.data.frame_cache import check_videos, content_key
+from mams_patches.data.manifest import Clip, checked_features, load_feature_file, save_feature_file, video_of
+from mams_patches.data.prefetch import for_each_video
 from mams_patches.errors import UserError
 from mams_tools.prepare.entries import Entry, Splits
-from mams_tools.prepare.file_index import FileIndex
+from mams_tools.prepare.file_index import FileIndex, VideoIndex
 from mams_tools.prepare.safe_pickle import load_pickle
-from mams_tools.prepare.video_index import VideoIndex
 
 log = logging.getLogger(__name__)
 

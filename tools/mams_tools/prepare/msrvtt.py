@@ -6,14 +6,14 @@ from collections.abc import Iterable
 from mams_patches.data import fields
 from mams_patches.data.text_files import TextFile
 from mams_patches.errors import UserError
+from mams_tools.prepare.annotation_files import AnnotationFile
 from mams_tools.prepare.entries import Annotations, Entry, Splits, first_of_each, json_list, video_name
-from mams_tools.prepare.sources import Source
 from mams_tools.prepare.split_lists import SplitLists
 
 FIRST_VAL, FIRST_TEST, VIDEOS = 6513, 7010, 10_000
 
 
-def read(sources: Iterable[Source]) -> Annotations:
+def read(sources: Iterable[AnnotationFile]) -> Annotations:
     lists, splits, files = SplitLists(), Splits(), []
     for source in sources:
         file = source.text()

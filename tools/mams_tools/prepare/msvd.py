@@ -9,8 +9,8 @@ from mams_patches.data import fields
 from mams_patches.data.tables import Table, find_table
 from mams_patches.data.text_files import TextFile
 from mams_patches.errors import UserError
+from mams_tools.prepare.annotation_files import AnnotationFile
 from mams_tools.prepare.entries import Annotations, Entry, first_of_each, video_name
-from mams_tools.prepare.sources import Source
 from mams_tools.prepare.split_lists import SplitLists
 
 log = logging.getLogger(__name__)
@@ -23,7 +23,7 @@ _CORPUS_COLUMNS = {"videoid", "start", "end", "description"}
 Row = tuple[str, str, str]  # place, id, text
 
 
-def read(sources: Iterable[Source], files_on_disk: Collection[str]) -> Annotations:
+def read(sources: Iterable[AnnotationFile], files_on_disk: Collection[str]) -> Annotations:
     lists, pairs, captions = SplitLists(), [], []
     for source in sources:
         file = source.text()

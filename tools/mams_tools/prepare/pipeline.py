@@ -8,11 +8,10 @@ from mams_patches.data.fields import SPLITS, some_of, without_extension
 from mams_patches.data.manifest import Clip, write_manifest
 from mams_patches.errors import UserError
 from mams_tools.prepare import custom, media, msrvtt, msvd, youcook2
-from mams_tools.prepare.custom.splitting import splits_in_paths
+from mams_tools.prepare.annotation_files import read_annotation_files
+from mams_tools.prepare.custom.reader import splits_in_paths
 from mams_tools.prepare.entries import Annotations, Entry
-from mams_tools.prepare.file_index import FileIndex
-from mams_tools.prepare.sources import read_sources
-from mams_tools.prepare.video_index import VideoIndex
+from mams_tools.prepare.file_index import FileIndex, VideoIndex
 
 log = logging.getLogger(__name__)
 
@@ -96,7 +95,7 @@ def _check(request: Request) -> None:
 
 
 def _read_annotations(request: Request, videos: VideoIndex | None) -> Annotations:
-    sources = read_sources(request.annotations, request.out)
+    sources = read_annotation_files(request.annotations, request.out)
     match request.dataset:
         case "msvd":
             return msvd.read(sources, videos.stems if videos else ())

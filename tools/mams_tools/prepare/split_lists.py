@@ -7,8 +7,8 @@ from mams_patches.data.fields import quoted, some_of
 from mams_patches.data.tables import find_table
 from mams_patches.data.text_files import TextFile
 from mams_patches.errors import UserError
+from mams_tools.prepare.annotation_files import split_in_name
 from mams_tools.prepare.entries import Annotations, Entry, Splits, video_name
-from mams_tools.prepare.sources import split_in_name
 
 log = logging.getLogger(__name__)
 

@@ -9,15 +9,15 @@ import numpy as np
 from mams_patches.data import fields
 from mams_patches.data.text_files import TextFile
 from mams_patches.errors import UserError
+from mams_tools.prepare.annotation_files import AnnotationFile
 from mams_tools.prepare.entries import Annotations, Entry, Splits, first_of_each, json_list, video_name
 from mams_tools.prepare.safe_pickle import load_pickle
-from mams_tools.prepare.sources import Source
 from mams_tools.prepare.split_lists import SplitLists
 
 _NO_TRANSCRIPT = "NONE"  # UniVL's placeholder
 
 
-def read(sources: Iterator[Source]) -> Annotations:
+def read(sources: Iterator[AnnotationFile]) -> Annotations:
     lists, splits, official, pickled = SplitLists(), Splits(), [], []
     for source in sources:
         if source.is_pickle:
@@ -62,7 +62,7 @@ def _official_entries(file: TextFile, splits: Splits) -> Iterator[Entry]:
             yield entry
 
 
-def _pickled_entries(source: Source) -> Iterator[Entry]:
+def _pickled_entries(source: AnnotationFile) -> Iterator[Entry]:
     for key, video in load_pickle(io.BytesIO(source.data), source.name).items():
         place = f"{source.name}, video {key}"
         columns = {name: _as_list(value) for name, value in video.items()} if isinstance(video, dict) else {}

@@ -11,7 +11,7 @@ import torch
 from mams_core import METHODS, MamsConfig
 from mams_patches import ranks
 from mams_patches.backbone import describe_backbone, load_backbone
-from mams_patches.data.limits import MAX_FRAMES
+from mams_patches.data.fields import MAX_FRAMES
 from mams_patches.errors import UserError
 from mams_patches.runs.checkpoints import list_checkpoints
 from mams_patches.runs.folder import Run, open_run

@@ -1,10 +1,8 @@
 """Reading and writing video, on PyAV and Pillow."""
 
-from mams_patches.data.video.container import BadVideo
-from mams_patches.data.video.finding import find_videos
-from mams_patches.data.video.images import frame_files, is_frame_folder, is_video
+from mams_patches.data.video.container import BadVideo, write_video
+from mams_patches.data.video.finding import find_videos, frame_files, is_frame_folder, is_video
 from mams_patches.data.video.reader import Frames, Sample, Video, read_frames, sample_frames
-from mams_patches.data.video.writer import write_video
 
 __all__ = [
     "BadVideo",

@@ -1,28 +1,35 @@
 """Turning decoded frames into RGB arrays as a player would show them."""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 import av
 import numpy as np
-from av.video.reformatter import VideoReformatter
+from av.video.reformatter import ColorRange, Colorspace, ColorTrc, Interpolation, VideoReformatter
 
-from mams_patches.data.video.colour import SWSCALE_KNOWS, to_rgb
-from mams_patches.data.video.container import check_frame_size
+from mams_patches.data.video.container import Margins, check_frame_size
 
 _SMALLEST_INTERLACED = 16  # bwdif needs a few rows and columns of each plane
 
+Curve = Callable[[np.ndarray], np.ndarray]
 
-class Margins(NamedTuple):
-    """The stored pixels that are cut off at each edge."""
-
-    left: int
-    top: int
-    right: int
-    bottom: int
-
-
-NO_MARGINS = Margins(0, 0, 0, 0)
+SWSCALE_KNOWS = {0, 1, 2, 4, 5, 6, 7, 9}
+_BT2020_CONSTANT, _DERIVED, _DERIVED_CONSTANT, _ICTCP = 10, 12, 13, 14
+_YCGCO = {8: (1, 1), 16: (4, 2), 17: (2, 1)}  # The reversible kinds have spare bits: the gain of luma and of chroma.
+_BT709, _BT2020 = (0.2126, 0.0722), (0.2627, 0.0593)  # red's and blue's shares of luminance
+_SHARES_BY_PRIMARIES = {
+    4: (0.2990, 0.1146),
+    5: (0.2220, 0.0713),
+    6: (0.2124, 0.0866),
+    7: (0.2124, 0.0866),
+    9: _BT2020,
+    11: (0.2095, 0.0689),
+    12: (0.2290, 0.0793),
+}
+_RGB_TO_LMS = np.array([[1688, 2146, 262], [683, 2951, 462], [99, 309, 3688]]) / 4096
+_LMS_TO_ICTCP = np.array([[2048, 2048, 0], [6610, -13613, 7003], [17933, -17390, -543]]) / 4096
+_LMS_TO_HLG_ICTCP = np.array([[2048, 2048, 0], [3625, -7465, 3840], [9500, -9212, -288]]) / 4096
 
 
 class PictureMaker:
@@ -112,3 +119,61 @@ def _oriented(pixels: np.ndarray, matrix: np.ndarray) -> np.ndarray:
     if abs(matrix[0, 1]) > abs(matrix[0, 0]):
         pixels, matrix = pixels.swapaxes(0, 1), matrix[::-1]
     return pixels[:: -1 if matrix[1, 1] < 0 else 1, :: -1 if matrix[0, 0] < 0 else 1]
+
+
+def to_rgb(reformatter: VideoReformatter, frame: av.VideoFrame, width: int, height: int) -> np.ndarray:
+    """Scales a frame to RGB, also from the colour matrices of ITU-T H.273 that swscale refuses."""
+    scale = partial(
+        reformatter.reformat,
+        frame,
+        width,
+        height,
+        src_color_range=frame.color_range,
+        interpolation=Interpolation.BICUBIC,
+        threads=1,
+    )
+    matrix = frame.colorspace
+    if matrix in SWSCALE_KNOWS or frame.format.is_rgb or len(frame.format.components) < 3:
+        return scale(format="rgb24").to_ndarray()
+    if matrix not in (*_YCGCO, _BT2020_CONSTANT, _DERIVED, _DERIVED_CONSTANT, _ICTCP):
+        return scale(format="rgb24", src_colorspace=Colorspace.ITU709).to_ndarray()  # The brightness is right.
+    # With the same matrix on both sides, the planes are only scaled.
+    planes = scale(format="yuv444p16le", src_colorspace=Colorspace.ITU709, dst_colorspace=Colorspace.ITU709)
+    black, spans = (0, (255, 255, 255)) if frame.color_range == ColorRange.JPEG else (16, (219, 224, 224))
+    signal = (planes.to_ndarray() / 256 - (black, 128, 128)) / spans
+    return (_converted(signal, frame).clip(0, 1) * 255).round().astype(np.uint8)
+
+
+def _converted(signal: np.ndarray, frame: av.VideoFrame) -> np.ndarray:
+    """From luma in [0, 1] and chroma around 0, [height, width, 3], to RGB under the frame's own transfer curve."""
+    matrix, (luma, first, second) = frame.colorspace, np.moveaxis(signal, -1, 0)
+    if matrix in _YCGCO:
+        luma, green, orange = luma * _YCGCO[matrix][0], first * _YCGCO[matrix][1], second * _YCGCO[matrix][1]
+        return np.stack([luma - green + orange, luma + green, luma - green - orange], -1)
+    to_light, to_signal = _curves(frame.color_trc)
+    if matrix == _ICTCP:
+        from_lms = _LMS_TO_HLG_ICTCP if frame.color_trc == ColorTrc.ARIB_STD_B67 else _LMS_TO_ICTCP
+        return to_signal(to_light(signal @ np.linalg.inv(from_lms).T) @ np.linalg.inv(_RGB_TO_LMS).T)
+    of_red, of_blue = _BT2020 if matrix == _BT2020_CONSTANT else _SHARES_BY_PRIMARIES.get(frame.color_primaries, _BT709)
+    if matrix == _DERIVED:  # Luma is a sum of signals here, and of light in the constant kinds.
+        to_light = to_signal = np.asarray
+
+    def primary(chroma: np.ndarray, share: float) -> np.ndarray:
+        return luma + 2 * chroma * np.where(chroma <= 0, to_signal(np.array(1 - share)), 1 - to_signal(np.array(share)))
+
+    red, blue = primary(second, of_red), primary(first, of_blue)
+    green = (to_light(luma) - of_red * to_light(red) - of_blue * to_light(blue)) / (1 - of_red - of_blue)
+    return np.stack([red, to_signal(green), blue], -1)
+
+
+def _curves(transfer: int) -> tuple[Curve, Curve]:
+    """From signal to light, and back."""
+    signal = np.linspace(0, 1, 1024)
+    if transfer == ColorTrc.SMPTE2084:
+        root = signal ** (1 / 78.84375)
+        light = (np.maximum(root - 0.8359375, 0) / (18.8515625 - 18.6875 * root)) ** (1 / 0.1593017578125)
+    elif transfer == ColorTrc.ARIB_STD_B67:
+        light = np.where(signal <= 0.5, signal**2 / 3, (np.exp((signal - 0.55991073) / 0.17883277) + 0.28466892) / 12)
+    else:
+        light = np.where(signal < 0.081, signal / 4.5, ((signal + 0.099) / 1.099) ** (1 / 0.45))
+    return lambda values: np.interp(values, signal, light), lambda values: np.interp(values, light, signal)

@@ -1,27 +1,37 @@
 """The one video reader: frames evenly spaced in time."""
 
-import contextlib
+import struct
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
 import av
 import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
 
-from mams_patches.data.video.container import BadVideo, Identity, Opened, identity_of, open_video
-from mams_patches.data.video.image_sources import AnimationSource, FolderSource
-from mams_patches.data.video.images import is_animation
+from mams_patches.data.video.container import (
+    NO_MARGINS,
+    BadVideo,
+    Identity,
+    Opened,
+    check_frame_size,
+    identity_of,
+    open_video,
+)
+from mams_patches.data.video.finding import frame_files, is_animation
 from mams_patches.data.video.pictures import PictureMaker
-from mams_patches.data.video.streams import StreamSource
-from mams_patches.data.video.timeline import Keep, T
-
-Source = StreamSource | FolderSource | AnimationSource
+from mams_patches.data.video.streams import DEFAULT_FPS, Keep, StreamDecoder, T, Timeline
 
 # Each segment of a long video opens it again. A short one is scanned afresh, so that it cannot push a long one out.
 _REMEMBERED_VIDEOS, _REMEMBERED_FROM_FRAMES = 16, 250
-_remembered: dict[tuple[Path, Identity], Source] = {}  # the one used last comes last
+_remembered: dict[tuple[Path, Identity], "StreamDecoder | _PillowDecoder"] = {}  # the one used last comes last
 _remembering = threading.Lock()
+
+_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "BMP", "TIFF")
+_DAMAGE = (OSError, EOFError, SyntaxError, ValueError, RuntimeError, struct.error, Image.DecompressionBombError)
+_TOO_BRIEF, _INSTEAD = 10, 100  # milliseconds; browsers show a frame of the first length or less for the second
 
 
 @dataclass(frozen=True)
@@ -77,9 +87,9 @@ class Video:
 
     def __init__(self, path: Path, opened: Opened | None = None) -> None:
         self.path = Path(path)
-        with contextlib.nullcontext(opened) if opened else _open(self.path) as file:
-            self._source = _source_of(self.path, file)
-        self._timeline, self.pixel_aspect = self._source.timeline, self._source.pixel_aspect
+        with nullcontext(opened) if opened else _open(self.path) as file:
+            self._decoder = _decoder_of(self.path, file)
+        self._timeline, self.pixel_aspect = self._decoder.timeline, self._decoder.pixel_aspect
 
     @property
     def duration(self) -> float:
@@ -115,25 +125,102 @@ class Video:
 
     def decode(self, times: np.ndarray, keep: Keep[T], opened: Opened | None) -> tuple[list[T], np.ndarray]:
         """What `keep` makes of the frame on screen at each time, and when that frame appeared."""
-        return self._source.decode(times, keep, opened)
+        return self._decoder.decode(times, keep, opened)
 
     def picture_maker(self, size: int | None, squash: bool = False) -> PictureMaker:
-        return PictureMaker(self.path, self.pixel_aspect, self._source.margins, size, squash)
+        return PictureMaker(self.path, self.pixel_aspect, self._decoder.margins, size, squash)
 
 
-def _open(path: Path) -> contextlib.AbstractContextManager[Opened | None]:
+def _open(path: Path) -> AbstractContextManager[Opened | None]:
     """None for what Pillow reads."""
-    return contextlib.nullcontext() if path.is_dir() or is_animation(path) else open_video(path)
+    return nullcontext() if path.is_dir() or is_animation(path) else open_video(path)
 
 
-def _source_of(path: Path, opened: Opened | None) -> Source:
+def _decoder_of(path: Path, opened: Opened | None) -> "StreamDecoder | _PillowDecoder":
     key = path, identity_of(path)
-    source = _remembered.get(key)
-    if source is None:
-        source = StreamSource(path, opened) if opened else (FolderSource if path.is_dir() else AnimationSource)(path)
-    if len(source.timeline.stamps) >= _REMEMBERED_FROM_FRAMES:
+    decoder = _remembered.get(key)
+    if decoder is None:
+        of_pictures = _FolderDecoder if path.is_dir() else _AnimationDecoder
+        decoder = StreamDecoder(path, opened) if opened else of_pictures(path)
+    if len(decoder.timeline.stamps) >= _REMEMBERED_FROM_FRAMES:
         with _remembering:
-            _remembered[key] = _remembered.pop(key, source)
+            _remembered[key] = _remembered.pop(key, decoder)
             if len(_remembered) > _REMEMBERED_VIDEOS:
                 del _remembered[next(iter(_remembered))]
-    return source
+    return decoder
+
+
+class _PillowDecoder:
+    """For the frames of a folder and of an animated picture."""
+
+    pixel_aspect, margins = 1.0, NO_MARGINS
+    timeline: Timeline
+
+    def decode(self, times: np.ndarray, keep: Keep[T], opened: Opened | None) -> tuple[list[T], np.ndarray]:
+        frames = self.timeline.frames_at(times)
+        wanted = sorted(set(frames.tolist()))
+        kept = dict(zip(wanted, map(keep, self._read(wanted)), strict=True))
+        return [kept[frame] for frame in frames.tolist()], self.timeline.times_of(frames)
+
+    def _read(self, frames: list[int]) -> Iterator[av.VideoFrame]:
+        raise NotImplementedError
+
+
+class _FolderDecoder(_PillowDecoder):
+    def __init__(self, path: Path) -> None:
+        self._path, self._names = path, [file.name for file in frame_files(path)]
+        self.timeline = Timeline.even(len(self._names), 1 / DEFAULT_FPS)
+
+    def _read(self, frames: list[int]) -> Iterator[av.VideoFrame]:
+        for frame in frames:
+            with _open_picture(self._path / self._names[frame]) as picture:
+                yield _as_shown(picture)
+
+
+class _AnimationDecoder(_PillowDecoder):
+    """One pass of the animation, however often it loops."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, lengths = path, []
+        with _open_picture(path) as picture:
+            self._first = int(picture.info.get("default_image", False))  # APNG's still, for viewers that cannot animate
+            for frame in range(self._first, getattr(picture, "n_frames", 1)):
+                picture.seek(frame)
+                picture.load()
+                length = picture.info.get("duration", 0)
+                lengths.append(round(1000 * (length if length > _TOO_BRIEF else _INSTEAD)))
+        if not lengths:
+            raise BadVideo(path, "has no frames")
+        self.timeline = Timeline(np.cumsum([0, *lengths[:-1]]), 1e-6, lengths[-1])
+
+    def _read(self, frames: list[int]) -> Iterator[av.VideoFrame]:
+        with _open_picture(self._path) as picture:
+            for frame in frames:
+                picture.seek(self._first + frame)
+                yield _as_shown(picture)
+
+
+@contextmanager
+def _open_picture(path: Path) -> Iterator[Image.Image]:
+    """Pillow's errors inside the block become BadVideo too."""
+    try:
+        with Image.open(path, formats=_FORMATS) as picture:
+            check_frame_size(path, *picture.size)
+            yield picture
+    except BadVideo:
+        raise
+    except _DAMAGE as error:
+        cause = (
+            "unknown format" if isinstance(error, UnidentifiedImageError) else getattr(error, "strerror", 0) or error
+        )
+        raise BadVideo(path, f"is damaged or not a picture ({cause})") from None
+
+
+def _as_shown(picture: Image.Image) -> av.VideoFrame:
+    """Upright, and on white where it is transparent, which is also how FFmpeg gives a GIF."""
+    picture = ImageOps.exif_transpose(picture)
+    if picture.mode.startswith("I;16"):  # Pillow would clip it at 255.
+        picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
+    if picture.has_transparency_data:
+        picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
+    return av.VideoFrame.from_ndarray(np.array(picture.convert("RGB")), format="rgb24")

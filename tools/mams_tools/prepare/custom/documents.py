@@ -6,6 +6,7 @@ from typing import Any
 
 from mams_patches.data import fields
 from mams_patches.data.text_files import TextFile
+from mams_tools.prepare.annotation_files import split_in_name
 from mams_tools.prepare.custom.names import (
     CHAT,
     FILE,
@@ -19,10 +20,9 @@ from mams_tools.prepare.custom.names import (
     Notes,
     Row,
     keys_like,
+    named_split,
 )
-from mams_tools.prepare.custom.splitting import named_split
 from mams_tools.prepare.entries import json_list
-from mams_tools.prepare.sources import split_in_name
 
 
 def first_object(value: Any) -> dict[str, Any]:

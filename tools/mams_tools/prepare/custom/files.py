@@ -3,21 +3,19 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
 from mams_patches.data import fields
-from mams_patches.data.cells import unguarded
-from mams_patches.data.tables import Table, find_table
+from mams_patches.data.tables import Table, find_table, unguarded
 from mams_patches.data.text_files import TextFile
-from mams_patches.data.video.images import FRAME_SUFFIXES
+from mams_patches.data.video.finding import FRAME_SUFFIXES
 from mams_patches.errors import UserError
+from mams_tools.prepare.annotation_files import AnnotationFile, split_in_name
 from mams_tools.prepare.custom.documents import Documents
-from mams_tools.prepare.custom.names import Names, Notes, Row
-from mams_tools.prepare.custom.splitting import named_split, own_folders
-from mams_tools.prepare.sources import Source, split_in_name
+from mams_tools.prepare.custom.names import Names, Notes, Row, named_split
 
 _TIMED_LINE = re.compile(r"(\S+)\s+([\d.]+)\s+([\d.]+)\s*##(.*)")  # Charades-STA
 _VIDEO_LISTS = {"video", "videos", "paths", "files"}
@@ -38,10 +36,10 @@ class Files:
     listed: list[tuple[str, str, str]] = field(default_factory=list)  # from split lists: video, split, place
 
 
-def read_files(sources: list[Source], names: Names, stems: Collection[str], notes: Notes) -> Files:
+def read_files(sources: list[AnnotationFile], names: Names, stems: Collection[str], notes: Notes) -> Files:
     """`stems` are those of the videos or features that were given."""
     files, documents, plain = Files(), Documents(names, notes), []
-    folders, stems_in = own_folders([source.name for source in sources]), cache(_stems_in)
+    folders, stems_in = _own_folders([source.name for source in sources]), cache(_stems_in)
     for source in sources:
         path, folder = Path(source.name), folders[source.name]
         stem, suffix = fields.without_extension(path.stem), path.suffix.lower()
@@ -185,3 +183,15 @@ def _is_name(value: object) -> bool:
     if not isinstance(value, str):
         return isinstance(value, int)
     return not re.search(r"[,;\t]", value) and (" " not in value or fields.without_extension(value) != value)
+
+
+def _own_folders(names: Sequence[str]) -> dict[str, str]:
+    """Each file's folder, below the one that they all share."""
+    folders = [absolute(name).parent for name in names]
+    shared = os.path.commonpath(folders)
+    return {name: "/".join(folder.relative_to(shared).parts) for name, folder in zip(names, folders, strict=True)}
+
+
+def absolute(name: str) -> Path:
+    # Not resolve(): in Hugging Face's cache, `train/metadata.csv` is a link to a file elsewhere.
+    return Path(os.path.normpath(Path(name).absolute()))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
-from mams_patches.data.fields import plain_key, some_of
+from mams_patches.data.fields import plain_key, some_of, split_named
 from mams_patches.errors import UserError
 
 FILE = ("video", "videopath", "videofile", "videoname", "filename", "file", "filepath", "path")
@@ -115,3 +115,8 @@ def keys_like(pattern: re.Pattern[str], keys: Keys) -> Keys:
 
 
 LIKE_CAPTIONS = re.compile(rf"\w*captions?\d*|captions?[a-z]{{2}}|({'|'.join((*CAPTION, 'answer'))})s?\d*")
+
+
+def named_split(name: object) -> str | None:
+    """Also ActivityNet's `val_1` and `val_2`."""
+    return split_named(name.rstrip("0123456789 ")) if isinstance(name, str) else None

@@ -1,24 +1,44 @@
 """From files to clips, each with its split."""
 
+import hashlib
 import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
-from pathlib import Path
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
 
 from mams_patches.data.fields import plain_key
 from mams_patches.errors import UserError
-from mams_tools.prepare.custom.files import File, read_files
-from mams_tools.prepare.custom.names import Names, Notes
+from mams_tools.prepare.annotation_files import AnnotationFile, split_in_name
+from mams_tools.prepare.custom.files import File, absolute, read_files
+from mams_tools.prepare.custom.names import Names, Notes, named_split
 from mams_tools.prepare.custom.rows import RowReader
-from mams_tools.prepare.custom.splitting import Draw, split_in_folders, splits_in_paths, videofolder_split
 from mams_tools.prepare.entries import Annotations, Entry, Splits, video_name
-from mams_tools.prepare.sources import Source, split_in_name
 
 Read = list[tuple[File, list[Entry]]]
 
 
-def read(sources: Iterable[Source], names: Names, draw: Draw, stems: Collection[str], skip_bad: bool) -> Annotations:
+@dataclass(frozen=True)
+class Draw:
+    val_share: float
+    test_share: float
+    seed: int
+
+    def splits(self, videos: Collection[str]) -> dict[str, str]:
+        """Ordered by a hash, so that the split depends on neither the order of rows nor the Python version."""
+        if self.val_share + self.test_share > 1:
+            raise UserError("--val-share and --test-share add up to more than 1. Lower them.")
+        order = sorted(videos, key=lambda video: hashlib.sha256(f"{self.seed}:{video}".encode()).digest())
+        least = 1 if len(order) >= 3 else 0
+        shares = (self.test_share, self.val_share)
+        test, val = (max(least, round(share * len(order))) if share else 0 for share in shares)
+        return {video: "test" if n < test else "val" if n < test + val else "train" for n, video in enumerate(order)}
+
+
+def read(
+    sources: Iterable[AnnotationFile], names: Names, draw: Draw, stems: Collection[str], skip_bad: bool
+) -> Annotations:
     notes = Notes()
     files, reader = read_files(list(sources), names, stems, notes), RowReader(names, notes, skip_bad)
     found = [(file, reader.entries(file.rows)) for file in files.described]
@@ -122,3 +142,20 @@ def _merge_rows(rows: list[Entry]) -> list[Entry]:
             entry.id = f"{entry.video}_{seen[entry.video]}" if numbered else entry.video
             seen[entry.video] += 1
     return entries
+
+
+def split_in_folders(folders: str) -> str | None:
+    """That of the outermost folder which names one: `test/train_station` is in `test`."""
+    return next(filter(None, map(split_in_name, PurePosixPath(folders).parts)), None)
+
+
+def videofolder_split(name: str) -> str | None:
+    """Hugging Face's `test/metadata.csv` states a split even when it is the only file."""
+    path = absolute(name)
+    return named_split(path.parent.name) if path.stem.lower() == "metadata" else None
+
+
+def splits_in_paths(videos: Collection[str]) -> dict[str, str]:
+    """Empty unless each video lies in a folder such as `train/`, and there is more than one such split."""
+    found = {video: split for video in videos for part in video.split("/")[:-1] if (split := named_split(part))}
+    return found if len(found) == len(videos) and len(set(found.values())) > 1 else {}

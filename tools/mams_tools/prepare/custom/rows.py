@@ -1,4 +1,4 @@
-"""From a row to its clips."""
+"""From a row to its clips: their captions, segments and split."""
 
 import posixpath
 import re
@@ -7,17 +7,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from mams_patches.data import fields
-from mams_patches.data.cells import listed
+from mams_patches.data.cells import is_time, listed, time_pair
 from mams_patches.errors import UserError
 from mams_tools.prepare.custom import names as known
 from mams_tools.prepare.custom.conventions import plain_row
 from mams_tools.prepare.custom.documents import first_object, inner_rows_key
-from mams_tools.prepare.custom.names import Keys, Names, Notes, Row, keys_like
-from mams_tools.prepare.custom.splitting import named_split
-from mams_tools.prepare.custom.times import Span, may_be_cut, paired, spans_of
+from mams_tools.prepare.custom.names import Keys, Names, Notes, Row, keys_like, named_split
 from mams_tools.prepare.entries import Entry, video_name
 
 _SPLIT_VALUES = {"test", "testing", "val", "valid", "validation"}  # `train` may be what the video shows
+
+Span = tuple[Any, Any]  # as written
 
 
 @dataclass
@@ -176,3 +176,50 @@ def _one_video(value: Any, where: str) -> Any:
     if len(items) > 1:
         raise UserError(f"{where}: the row names {len(items)} videos. Give each its own row.")
     return items[0]
+
+
+def spans_of(row: Row, captions: int) -> tuple[str | None, list[Span]]:
+    """The key that gives times, and those times. A `timestamp` that is a date or an instant gives none."""
+    start, end = _time(row, known.START, known.MAYBE_START), _time(row, known.END, known.MAYBE_END)
+    if isinstance(start, list) and isinstance(end, list):
+        if len(start) != len(end):
+            raise UserError(f"{row.where}: {len(start)} starts but {len(end)} ends. Give each segment both.")
+        return "start", list(zip(start, end, strict=True))
+    if start is not None or end is not None:
+        return "starttime" if "starttime" in row.cells else "start", [(start, end)]
+    for key in known.SPAN:
+        value = listed(row.cells.get(key), row.where)
+        # Two timestamps for two captions are an instant for each.
+        if (pair := time_pair(value)) and not (key == "timestamps" and captions == 2):
+            return key, [pair]
+        if isinstance(value, list) and any(pairs := [time_pair(item) for item in value]):
+            are_shots = captions == 1 < len(pairs) or (key == "segments" and captions != len(pairs) > 1)
+            if are_shots and key != "relevantwindows":
+                continue  # captions of the whole video, beside its shots
+            if None in pairs:
+                raise UserError(f"{row.where}: each item of `{key}` must be [start, end]. Mend that row.")
+            return key, [pair for pair in pairs if pair]
+    return None, []
+
+
+def _time(row: Row, keys: tuple[str, ...], maybe: tuple[str, ...]) -> Any:
+    if (value := fields.first_of(row.cells, keys)) is not None:
+        return listed(value, row.where)
+    return value if is_time(value := fields.first_of(row.cells, maybe)) else None
+
+
+def paired(spans: list[Span], captions: list[Any], where: str) -> list[tuple[Span, list[Any]]]:
+    if len(spans) <= 1 or len(captions) <= 1:
+        return [(span, captions) for span in spans or [(None, None)]]
+    if len(spans) != len(captions):
+        raise UserError(f"{where}: {len(spans)} segments but {len(captions)} captions. Give each segment one.")
+    return [(span, [caption]) for span, caption in zip(spans, captions, strict=True)]
+
+
+def may_be_cut(row: Row, video_key: str, times_key: str | None) -> bool:
+    """Whether the row looks like those that name a clip's own file, and its times in the video it was cut from."""
+    keys = set(row.keys)
+    if times_key == "starttime":
+        return {"url", "category", "videoid"} <= keys  # MSR-VTT
+    names_origin = bool(keys.intersection(known.CUT_FROM)) or {"clipid", "videoid"} <= keys
+    return times_key in known.SPAN and video_key in (*known.FILE, "clippath") and names_origin

@@ -9,7 +9,7 @@ import numpy as np
 
 from mams_patches.files import read_record
 from mams_patches.scoring import METRICS
-from mams_patches.scoring.bootstrap import interval
+from mams_patches.scoring.scores import interval
 from mams_tools.reproduce import timing
 from mams_tools.reproduce.catalog import catalog
 from mams_tools.reproduce.report.outcomes import Outcome

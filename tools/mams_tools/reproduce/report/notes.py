@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from mams_patches.backbone import describe_backbone
-from mams_patches.scoring.bootstrap import RESAMPLES
+from mams_patches.scoring.scores import RESAMPLES
 from mams_tools.reproduce.catalog import Table, catalog
 from mams_tools.reproduce.options import Options
 from mams_tools.reproduce.report.cells import Result, timings

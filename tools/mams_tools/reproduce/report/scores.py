@@ -10,10 +10,9 @@ from mams_patches.backbone import describe_backbone
 from mams_patches.data.manifest import Clip
 from mams_patches.errors import TrainingError, UserError
 from mams_patches.files import read_record, write_json
-from mams_patches.scoring.bootstrap import RESAMPLES, resampled
 from mams_patches.scoring.corpus import Tokenizer, build_corpus
 from mams_patches.scoring.java import JavaError, java_command
-from mams_patches.scoring.scores import METRICS, scored_systems
+from mams_patches.scoring.scores import METRICS, RESAMPLES, resampled, scored_systems
 from mams_tools.reproduce.fingerprints import fingerprint
 
 log = logging.getLogger(__name__)

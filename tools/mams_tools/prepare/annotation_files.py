@@ -8,8 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from mams_patches.data.fields import VIDEO_SUFFIXES, split_named
-from mams_patches.data.limits import MAX_ARCHIVE_MEMBERS, MAX_TEXT_BYTES, MIB
+from mams_patches.data.fields import MAX_ARCHIVE_MEMBERS, MAX_TEXT_BYTES, MIB, VIDEO_SUFFIXES, split_named
 from mams_patches.data.text_files import TextFile, read_bytes
 from mams_patches.data.video.finding import files_under
 from mams_patches.errors import UserError
@@ -24,7 +23,7 @@ _NOT_ANNOTATIONS = re.compile(
 
 
 @dataclass(frozen=True)
-class Source:
+class AnnotationFile:
     name: str
     data: bytes
 
@@ -46,7 +45,7 @@ def split_in_name(name: str) -> str | None:
     return splits.pop() if len(splits) == 1 else None
 
 
-def read_sources(paths: Sequence[Path], out: Path) -> Iterator[Source]:
+def read_annotation_files(paths: Sequence[Path], out: Path) -> Iterator[AnnotationFile]:
     seen, manifest = set(), out.resolve()
     for given in paths:
         if given.resolve() == manifest:
@@ -60,7 +59,9 @@ def read_sources(paths: Sequence[Path], out: Path) -> Iterator[Source]:
                 raise UserError(f"{path} is a spreadsheet. Save it as CSV.")
             if path.suffix.lower() in (".parquet", ".arrow"):
                 raise UserError(f"{path} is a binary table. Save it as JSON Lines or CSV.")
-            yield from _members(path) if path.suffix.lower() == ".zip" else [Source(str(path), read_bytes(path))]
+            yield from (
+                _members(path) if path.suffix.lower() == ".zip" else [AnnotationFile(str(path), read_bytes(path))]
+            )
 
 
 def _files_in(folder: Path, manifest: Path) -> list[Path]:
@@ -74,7 +75,7 @@ def _files_in(folder: Path, manifest: Path) -> list[Path]:
     return _some(files or files_under(folder, {".zip"}), folder)
 
 
-def _members(path: Path) -> Iterator[Source]:
+def _members(path: Path) -> Iterator[AnnotationFile]:
     try:
         with zipfile.ZipFile(path) as archive:
             if len(archive.infolist()) > MAX_ARCHIVE_MEMBERS:
@@ -88,7 +89,7 @@ def _members(path: Path) -> Iterator[Source]:
             for member in sorted(_some(members, path), key=lambda member: member.filename):
                 with archive.open(member) as file:
                     # With a length, no more is inflated than the header declares.
-                    yield Source(f"{path}/{member.filename}", file.read(member.file_size + 1))
+                    yield AnnotationFile(f"{path}/{member.filename}", file.read(member.file_size + 1))
     except (OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error, lzma.LZMAError) as error:
         cause = getattr(error, "strerror", None) or error
         raise UserError(f"cannot read the zip {path} ({cause}). Check the path, or fetch it again.") from None
