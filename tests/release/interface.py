@@ -21,8 +21,8 @@ from mams_tools.cli import app
 
 UPSTREAMS = ("swinbert", "univl", "mplug2")
 ENTRIES = tuple(f"mams_patches.{name}.entry" for name in UPSTREAMS)
-_RUNTIME = "mams_patches.runtime"
-MODULES = ("mams_core", "mams_patches.git", f"{_RUNTIME}.errors", f"{_RUNTIME}.scoring", f"{_RUNTIME}.video", *ENTRIES)
+_SHARED = ("mams_patches.errors", "mams_patches.scoring", "mams_patches.data.video")
+MODULES = ("mams_core", "mams_patches.git", *_SHARED, *ENTRIES)
 
 
 def mams(line):

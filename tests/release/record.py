@@ -26,7 +26,7 @@ from transformers import GitConfig, GitForCausalLM
 import mams_patches
 from mams_core import Adapter, MamsConfig
 from mams_patches import git
-from mams_patches.runtime.video import write_video
+from mams_patches.data.video import write_video
 
 CAPTIONS = ("a red ball rolls", "the green frog sits", "blue water", "a yellow bird flies away")
 COLOURS = ((230, 30, 30), (30, 200, 30), (30, 30, 230), (230, 230, 30))

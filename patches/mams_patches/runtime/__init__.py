@@ -1,1 +1,0 @@
-"""The import paths that release 0.1 documented. Nothing in the project uses them."""

@@ -1,3 +1,0 @@
-from mams_patches.errors import UserError
-
-__all__ = ["UserError"]
