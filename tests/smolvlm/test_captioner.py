@@ -17,9 +17,9 @@ from mams_patches.models.captioning import predict
 from mams_patches.models.glance import DINO
 from mams_patches.models.hub import model_folder
 from mams_patches.models.options import Loading, Routing, Wording
+from mams_patches.smolvlm.adapter import LikeliestCaption
 from mams_patches.smolvlm.pretrained import SmolVlm
-from mams_patches.smolvlm.prompt import QUESTIONS
-from mams_patches.smolvlm.search import LikeliestCaption
+from mams_patches.smolvlm.text import QUESTIONS
 
 
 def token_ids(source, paths, wording, **clip):

@@ -16,8 +16,8 @@ from mams_patches.hooks import Hooks
 from mams_patches.models.options import Loading
 from mams_patches.runs.checkpoints import chosen_checkpoint
 from mams_patches.smolvlm import videos as reading
-from mams_patches.smolvlm.encoder import FrameEncoder
-from mams_patches.smolvlm.packing import packed
+from mams_patches.smolvlm.adapter import packed
+from mams_patches.smolvlm.model import FrameEncoder
 from mams_patches.smolvlm.tuning import attention
 from mams_patches.sources import RunSource
 from mams_patches.training.run_trainer import RunTrainer
@@ -108,10 +108,10 @@ def test_packed_captions_get_the_loss_that_transformers_gives_each_alone(caption
         prompt, expected = prompter.ids(times["times"][row, :count].tolist(), [5, 99][row], "?", 4), 0
         for caption in captions[row]:
             ids = torch.tensor([prompt + caption])
-            inputs = captioner.published.get_input_embeddings()(ids)
+            inputs = captioner.parts.model.get_input_embeddings()(ids)
             inputs[ids == adapter.config.image_token_id] = tokens[row, :count].flatten(0, 1)
             labels = torch.tensor([[-100] * len(prompt) + caption])
-            expected += captioner.published(inputs_embeds=inputs, labels=labels).loss * len(caption)
+            expected += captioner.parts.model(inputs_embeds=inputs, labels=labels).loss * len(caption)
         assert ours.sums[row].item() == pytest.approx(expected.item(), rel=1e-4)
     assert ours.counts.tolist() == [sum(map(len, each)) for each in captions]
 

@@ -12,9 +12,8 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from mams_core import Adapter, Batch, Generated, Glance, MamsConfig, without_dropout
 from mams_patches.attached.folder import save_with_mams
-from mams_patches.attached.late_peft import follow_large_module
 from mams_patches.attached.parts import caller, mix_in, mix_out, require_mams, unwrapped
-from mams_patches.attached.peft_model import PeftWithMams, join_peft
+from mams_patches.attached.peft_model import PeftWithMams, follow_large_module, join_peft
 from mams_patches.attached.trainer import join_calling_trainer
 from mams_patches.errors import UserError
 from mams_patches.models.captioner import attach_mams, mams_of

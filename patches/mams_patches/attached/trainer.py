@@ -4,27 +4,34 @@ A `Trainer` tells its model neither which checkpoint it loads nor what it trains
 callback. So the model finds the `Trainer` that calls it, and extends that one instance.
 """
 
+import itertools
 import logging
+import random
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, IterableDataset
 
-from mams_patches.attached.calibration import calibrate_on_training_set
+from mams_core import Losses, without_dropout
 from mams_patches.attached.folder import FORMAT, restore
 from mams_patches.attached.parts import caller, mix_in, unwrapped
 from mams_patches.attached.peft_model import join_peft
-from mams_patches.attached.tally import Tally
 from mams_patches.errors import UserError
 from mams_patches.files import read_record, write_json
 from mams_patches.hooks import Hooks
+from mams_patches.models.calibration import calibration_sample
 from mams_patches.models.captioner import mams_of
 from mams_patches.models.weights import MAMS_PREFIX
 
 log = logging.getLogger(__name__)
+_TALLIED = ("caption_loss", "within_loss", "cross_loss", "router_loss", "small_share")
+_CALIBRATION_VIDEOS = 256
 
 
 def join_calling_trainer(model: Any) -> None:
@@ -154,3 +161,54 @@ def _restore(trainer: Any, checkpoint: str | None) -> None:
         mams.noise.set_state(torch.frombuffer(state, dtype=torch.uint8))
     else:
         log.warning("warning: %s is missing, so this rank draws other frames than an unbroken run would", path)
+
+
+class Tally:
+    """The parts of MAMS's loss and its small share, averaged between two of a `Trainer`'s logs."""
+
+    def __init__(self) -> None:
+        self.sums: Tensor | None = None
+
+    def add(self, losses: Losses) -> None:
+        """Each batch counts by its videos. The sums stay on the device, so that a step does not wait for it."""
+        small = (losses.chosen < losses.trained.shape[1] - 1).float().mean()
+        means = [losses.caption, losses.within, losses.cross, losses.router, small, torch.ones_like(small)]
+        sums = torch.stack([each.detach().float() for each in means]) * len(losses.chosen)
+        self.sums = sums if self.sums is None else self.sums + sums
+
+    def take(self, accelerator: Any) -> dict[str, float]:
+        """The means over all ranks since the last call."""
+        if self.sums is None:
+            return {}
+        (*sums, videos), self.sums = accelerator.reduce(self.sums, "sum").tolist(), None
+        return {name: total / videos for name, total in zip(_TALLIED, sums, strict=True)}
+
+
+def calibrate_on_training_set(trainer: Any, model: Any) -> None:
+    """Set the inference thresholds. Every rank reads the same videos, so none waits for another."""
+    if (rows := trainer.train_dataset) is None:
+        raise UserError("MAMS calibrates on training videos; give the Trainer a train_dataset, or call calibrate")
+    size = trainer.args.per_device_eval_batch_size
+    loader = DataLoader(
+        rows,
+        size,
+        sampler=None if isinstance(rows, IterableDataset) else calibration_sample(len(rows), _CALIBRATION_VIDEOS),
+        collate_fn=trainer._get_collator_with_removed_columns(trainer.data_collator, "calibration"),
+        num_workers=trainer.args.dataloader_num_workers,
+        multiprocessing_context=trainer.args.dataloader_multiprocessing_context,
+    )
+    with _own_randomness(), without_dropout(model), trainer.accelerator.autocast():
+        batches = itertools.islice(loader, -(-_CALIBRATION_VIDEOS // size))
+        model.mams.calibrate(model.read_videos(trainer._prepare_inputs(batch)) for batch in batches)
+
+
+@contextmanager
+def _own_randomness() -> Iterator[None]:
+    """A data set may draw crops or captions. Those draws must neither shift training's, nor differ between ranks."""
+    with ExitStack() as stack:
+        stack.enter_context(torch.random.fork_rng(devices=[]))
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        for seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
+            seed(0)
+        yield

@@ -3,8 +3,19 @@
 The names below are the public API for adding MAMS to it in your own training code; docs/trainer.md shows them in use.
 """
 
-from mams_patches.attached.model import calibrate, save
-from mams_patches.smolvlm.api.collator import Collator
-from mams_patches.smolvlm.api.model import attach, load, remove
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from mams_patches.attached.model import calibrate, remove, save
+    from mams_patches.smolvlm.api import Collator, attach, load
 
 __all__ = ["Collator", "attach", "calibrate", "load", "remove", "save"]
+
+
+def __getattr__(name: str) -> Any:
+    """Captioning imports this package too, and needs none of the training code."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    module = "attached.model" if name in ("calibrate", "remove", "save") else "smolvlm.api"
+    return getattr(importlib.import_module(f"mams_patches.{module}"), name)

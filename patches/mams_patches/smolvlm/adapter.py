@@ -1,6 +1,7 @@
-"""SmolVLM's generator, its language model, for MAMS."""
+"""SmolVLM's generator, its language model, for MAMS: its loss and its search."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -8,18 +9,24 @@ from torch import Tensor, nn
 
 from mams_core import Adapter, Batch, CaptionLoss, ConfigError, Probe
 from mams_patches.errors import UserError
-from mams_patches.models.cached_search import beam_search
+from mams_patches.models.cached_search import Beams, Rules, beam_search
 from mams_patches.models.options import Wording
-from mams_patches.smolvlm.generator import Generator, copy_sharing_frozen
-from mams_patches.smolvlm.packing import IGNORED, behind_prompts
-from mams_patches.smolvlm.prompt import QUESTIONS, Prompter
-from mams_patches.smolvlm.search import CachedDecoder, LikeliestCaption
-from mams_patches.smolvlm.sentences import first_sentence, sentence_ends, whole_sentences
+from mams_patches.smolvlm.text import QUESTIONS, Prompter, first_sentence, sentence_ends, whole_sentences
 
 FRAMES = 8
 MAX_TOKENS = {"brief": 48, "full": 256}
 BEAMS = {"brief": 3, "full": 1}
 _HIDDEN = torch.finfo(torch.float16).min  # It stays finite in every precision.
+IGNORED = -100
+
+
+class Generator(nn.Module):
+    """A module of MAMS: the published language model, with an adapter of its own if it is trained."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.language: Any = model.model.text_model
+        self.head: Any = model.lm_head
 
 
 class SmolVlmAdapter(Adapter):
@@ -41,7 +48,8 @@ class SmolVlmAdapter(Adapter):
     def copy_generator(self, layers: int | None) -> Generator:
         if layers is not None:
             raise ConfigError("SmolVLM's modules share all of its layers; leave out small_layers")
-        return copy_sharing_frozen(self.large)
+        frozen = {id(each): each for each in self.large.parameters() if not each.requires_grad}
+        return copy.deepcopy(self.large, frozen)
 
     def probe(self, batch: Batch) -> Probe:
         """The attention of the text after the video, which alone sees every frame.
@@ -123,3 +131,81 @@ class SmolVlmAdapter(Adapter):
         words: Tensor = generator.language.embed_tokens(ids)
         is_video = (ids == self.config.image_token_id)[..., None]
         return words.masked_scatter(is_video, batch.tokens[batch.valid].to(words.dtype))
+
+
+class CachedDecoder:
+    """For the shared search. `inputs` [V, N, D] are the embedded prompts, padded on the left as `mask` [V, N] says.
+
+    transformers' `generate` reads a video once for every beam, and keeps finished captions until the last ends.
+    """
+
+    def __init__(self, generator: Generator, inputs: Tensor, mask: Tensor) -> None:
+        self.generator, self.inputs, self.mask = generator, inputs, mask
+        self.cache: Any = None
+
+    @property
+    def caches(self) -> Sequence[Any]:
+        return [self]
+
+    def __call__(self, ids: Tensor) -> Tensor:
+        inputs = self.inputs
+        if ids.shape[1]:
+            inputs = self.generator.language.embed_tokens(ids[:, -1:])
+            self.mask = nn.functional.pad(self.mask, (0, 1), value=1)
+        places = (self.mask.cumsum(-1) - 1).clamp_min(0)[:, -inputs.shape[1] :]
+        output = self.generator.language(
+            inputs_embeds=inputs, attention_mask=self.mask, position_ids=places, cache=self.cache, use_cache=True
+        )
+        self.cache = output.cache
+        logits: Tensor = self.generator.head(output.last_hidden_state[:, -1:])[:, 0]
+        return logits
+
+    def select(self, videos: Tensor | None, rows: Tensor) -> None:
+        if rows.tolist() != list(range(len(self.mask))):
+            self.cache.reorder_cache(rows)
+            self.mask = self.mask[rows]
+
+
+class LikeliestCaption(Rules):
+    """A beam that is complete keeps its score, and wins once every other has fallen below it.
+
+    `is_complete` takes a beam's ids and the word that would most likely follow.
+    """
+
+    def __init__(self, beams: int, max_steps: int, end: int, is_complete: Callable[[list[int], int], bool]) -> None:
+        super().__init__(beams, max_steps, end)
+        self.is_complete = is_complete
+
+    def advance(self, beams: Beams, logits: Tensor, step: int) -> tuple[Tensor, Tensor, Tensor]:
+        only_the_end = logits.new_full(logits.shape[-1:], -torch.inf)
+        only_the_end[self.end] = 0
+        found = map(self.is_complete, beams.ids.flatten(0, 1).tolist(), logits.argmax(-1).flatten().tolist())
+        complete = torch.tensor(list(found), device=logits.device).view_as(beams.scores)
+        return super().advance(beams, torch.where(complete[..., None], only_the_end, logits), step)
+
+
+def packed(videos: Sequence[Sequence[Sequence[int]]]) -> dict[str, Tensor]:
+    """Each video's captions, as token ids, in one row: the `labels` [B, L], and each one's `place` in its caption.
+
+    The video is most of the work, so it is read once for all of its captions.
+    """
+    labels = [torch.tensor([word for caption in captions for word in caption]) for captions in videos]
+    places = [torch.tensor([place for caption in captions for place in range(len(caption))]) for captions in videos]
+    pad = torch.nn.utils.rnn.pad_sequence
+    return {"labels": pad(labels, True, IGNORED), "place": pad(places, True, 0)}
+
+
+def behind_prompts(ids: Tensor, present: Tensor, labels: Tensor, place: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The ids [B, N], positions [B, N] and visibility [B, N, N] of left-padded prompts with packed captions behind.
+
+    Each caption sees the prompt and itself. It starts with its own copy of the prompt's last token, so the last
+    L outputs predict `labels`.
+    """
+    words = torch.where(place == 0, ids[:, -1:], labels.roll(1, dims=1))
+    present = present[:, :-1].bool()
+    positions = torch.cat([(present.cumsum(-1) - 1).clamp_min(0), present.sum(-1, keepdim=True) + place], dim=1)
+    # 0 for the prompt, -1 for its padding, and then each caption's number.
+    owner = torch.cat([present.long() - 1, (place == 0).cumsum(-1)], dim=1)
+    order = torch.arange(owner.shape[1], device=owner.device)
+    visible = (order <= order[:, None]) & ((owner[:, None] == 0) | (owner[:, None] == owner[..., None]))
+    return torch.cat([ids[:, :-1], words], dim=1), positions, visible

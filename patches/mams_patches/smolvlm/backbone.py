@@ -21,7 +21,7 @@ from mams_patches.models.hub import read_model_json
 from mams_patches.models.options import Loading, changed
 from mams_patches.models.weights import read_weights
 from mams_patches.runs.folder import Run
-from mams_patches.smolvlm.prompt import Prompter
+from mams_patches.smolvlm.text import Prompter
 from mams_patches.smolvlm.tuning.base_model import bundled, record_base_model
 from mams_patches.smolvlm.tuning.captioner import TunedCaptioner
 from mams_patches.smolvlm.tuning.settings import SmolVlmSettings, recipe
@@ -110,7 +110,7 @@ class SmolVlmBackbone(Backbone[SmolVlmSettings]):
         captioner = TunedCaptioner(settings, run.assets)
         captioner.model.to(ranks.device())
         if run.mams is not None and run.mams.learn_from == "glance":
-            captioner.adapter.glance_width = captioner.glance_width
+            captioner.adapter.glance_width = captioner.glance.width
         attach_mams(captioner.model, captioner.adapter, run.mams, run.seed)
         return captioner
 

@@ -5,18 +5,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from transformers import SmolVLMForConditionalGeneration
 
 from mams_core import Glance, Mams, MamsConfig
 from mams_patches.data.manifest import Clip
 from mams_patches.models import glance
 from mams_patches.models.captioner import Captioner
-from mams_patches.models.hub import load_pretrained
 from mams_patches.models.options import Loading, Wording
-from mams_patches.models.precision import choose_device, choose_precision, float_type
+from mams_patches.models.precision import choose_device, choose_precision
 from mams_patches.smolvlm.adapter import FRAMES, SmolVlmAdapter
-from mams_patches.smolvlm.encoder import FrameEncoder, processor_settings
-from mams_patches.smolvlm.prompt import Prompter
+from mams_patches.smolvlm.model import Parts
 from mams_patches.smolvlm.videos import Footage, glanced
 
 
@@ -28,12 +25,9 @@ class SmolVlmCaptioner(Captioner):
     def __init__(self, folder: Path, config: MamsConfig, loading: Loading) -> None:
         device = choose_device(loading.device)
         self.precision = choose_precision(loading.precision, device)
-        processor = processor_settings(folder)
         self.glance = glance.load_glance(loading.glance or glance.DINO, device)
-        dtype = float_type(self.precision, device)
-        self.model = load_pretrained(SmolVLMForConditionalGeneration, folder, dtype=dtype).to(device)
-        self.encoder = FrameEncoder(self.model, processor, int8=self.precision == "int8")
-        self.adapter = SmolVlmAdapter(self.model, Prompter(folder))
+        parts = Parts.load(folder, self.precision, device)
+        self.model, self.encoder, self.adapter = parts.model, parts.encoder, parts.adapter
         self.model.mams = Mams(self.adapter, config).eval()
         self._times: dict[Clip, list[np.ndarray]] = {}
         self.times = self._take_times

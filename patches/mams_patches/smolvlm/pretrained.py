@@ -19,23 +19,19 @@ from mams_patches.models.options import Loading, Routing, Wording
 from mams_patches.models.source import Pretrained
 from mams_patches.smolvlm.adapter import FRAMES, MAX_TOKENS
 from mams_patches.smolvlm.captioner import SmolVlmCaptioner
-from mams_patches.smolvlm.prompt import QUESTIONS
+from mams_patches.smolvlm.model import DEFAULT_NAME, DINO_COVERAGE, MODEL_FILES, SMALL_FRAMES, THUMBNAIL_COVERAGE
+from mams_patches.smolvlm.text import QUESTIONS
 from mams_patches.smolvlm.videos import Footage
-
-MODEL_FILES = ("*.safetensors", "tokenizer.json", "*processor_config.json")
-SMALL_FRAMES = (1, 2, 4)
-# λ for each glance. docs/captioning.md says how they were chosen.
-DINO_COVERAGE, _THUMBNAIL_COVERAGE = 0.85, 0.9
 
 
 class SmolVlm(Pretrained):
     backbone = "smolvlm"
-    default_name = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+    default_name = DEFAULT_NAME
     stock_wording = Wording("full", QUESTIONS["brief"], MAX_TOKENS["brief"], beams=1)
 
     def __init__(self, name: str, loading: Loading) -> None:
         super().__init__(name, loading)
-        coverage = _THUMBNAIL_COVERAGE if loading.glance == glance.THUMBNAIL else DINO_COVERAGE
+        coverage = THUMBNAIL_COVERAGE if loading.glance == glance.THUMBNAIL else DINO_COVERAGE
         self.config: MamsConfig = MamsConfig.for_method(
             "mams-glance", small_frames=SMALL_FRAMES, glance_selection="spans", coverage=coverage
         )

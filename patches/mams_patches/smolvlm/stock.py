@@ -16,9 +16,8 @@ from mams_patches.models.hub import load_pretrained
 from mams_patches.models.options import Loading
 from mams_patches.models.precision import DTYPES, choose_device
 from mams_patches.smolvlm.adapter import MAX_TOKENS
-from mams_patches.smolvlm.encoder import processor_settings
-from mams_patches.smolvlm.prompt import QUESTIONS
-from mams_patches.smolvlm.sentences import first_sentence
+from mams_patches.smolvlm.model import processor_settings
+from mams_patches.smolvlm.text import QUESTIONS, first_sentence
 
 
 class Stock:

@@ -49,6 +49,22 @@ class Footage:
         return encoder(list(self.sample.pixels(slots)), side)
 
 
+class FrozenGlance:
+    """A glance beside a model that trains. It is neither trained nor saved, and stays in fp32."""
+
+    def __init__(self, source: str, device: torch.device) -> None:
+        with torch.random.fork_rng(devices=[]):
+            self.look, self.device = glance.load_glance(source, device), device
+
+    def __call__(self, thumbnails: Tensor) -> Tensor:
+        with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+            return self.look(thumbnails)
+
+    @property
+    def width(self) -> int:
+        return self(torch.zeros(1, glance.SIDE, glance.SIDE, 3, dtype=torch.uint8)).shape[-1]
+
+
 def glanced(
     videos: Sequence[Footage],
     look: Callable[[Tensor], Tensor],
@@ -60,13 +76,18 @@ def glanced(
     def encode(rows: Tensor, slots: Tensor) -> Batch:
         side = small_side if slots.shape[1] < videos[0].frames else None
         chosen = [videos[row] for row in rows.tolist()]
-        return encoded(chosen, encoder, slots, side, **{name: value[rows] for name, value in extras.items()})
+        return _encoded(chosen, encoder, slots, side, **{name: value[rows] for name, value in extras.items()})
 
     embeddings = torch.stack([_padded(video.embeddings(look).to(device), video.frames) for video in videos])
     return Glance(embeddings, _valid(videos, torch.arange(videos[0].frames, device=device)), encode)
 
 
-def encoded(videos: Sequence[Footage], encoder: Encoder, slots: Tensor, side: int | None, **extras: Tensor) -> Batch:
+def encoded_whole(videos: Sequence[Footage], encoder: Encoder, device: torch.device, **extras: Tensor) -> Batch:
+    slots = torch.arange(videos[0].frames, device=device).expand(len(videos), -1)
+    return _encoded(videos, encoder, slots, None, **extras)
+
+
+def _encoded(videos: Sequence[Footage], encoder: Encoder, slots: Tensor, side: int | None, **extras: Tensor) -> Batch:
     """The frames `slots` [B, T'] of each video."""
     tokens = []
     for video, wanted in zip(videos, slots.tolist(), strict=True):

@@ -8,7 +8,7 @@ from mams_patches.errors import UserError
 from mams_patches.files import read_record, write_json
 from mams_patches.models.hub import model_folder, read_model_json
 from mams_patches.runs.checksums import sha256
-from mams_patches.smolvlm.pretrained import MODEL_FILES
+from mams_patches.smolvlm.model import MODEL_FILES
 
 _FORMAT = 1
 RECORD = "base_model.json"

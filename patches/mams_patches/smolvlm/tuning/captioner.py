@@ -10,27 +10,23 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
-from transformers import SmolVLMForConditionalGeneration
 
 from mams_core import Batch, Glance
 from mams_patches.data.manifest import Clip
 from mams_patches.files import cache_dir
 from mams_patches.models.captioner import TrainedCaptioner
-from mams_patches.models.glance import SIDE, load_glance
-from mams_patches.models.hub import load_pretrained
 from mams_patches.models.options import Wording
 from mams_patches.models.precision import choose_precision, float_type
-from mams_patches.smolvlm.adapter import MAX_TOKENS, SmolVlmAdapter
-from mams_patches.smolvlm.encoder import FrameEncoder, processor_settings
-from mams_patches.smolvlm.generator import add_adapter
-from mams_patches.smolvlm.packing import packed
-from mams_patches.smolvlm.prompt import Prompter
+from mams_patches.smolvlm.adapter import MAX_TOKENS, SmolVlmAdapter, packed
+from mams_patches.smolvlm.model import FrameEncoder, Parts
+from mams_patches.smolvlm.text import Prompter
 from mams_patches.smolvlm.tuning.attention import attend_in_blocks
 from mams_patches.smolvlm.tuning.base_model import find_base_model, located
 from mams_patches.smolvlm.tuning.cache import CachedFootage, TokenCache
 from mams_patches.smolvlm.tuning.settings import SmolVlmSettings
-from mams_patches.smolvlm.videos import Footage, encoded, glanced
+from mams_patches.smolvlm.videos import Footage, FrozenGlance, encoded_whole, glanced
 
+_ADAPTER = ".lora_"
 Sample = tuple[Clip, list[list[int]]]
 Loaded = tuple[Sequence[Clip | Footage], dict[str, Tensor]]
 
@@ -58,15 +54,14 @@ class TunedCaptioner(TrainedCaptioner):
     def __init__(self, settings: SmolVlmSettings, assets: Path) -> None:
         self.settings, self.assets, self.least_batch = settings, assets, settings.eval_batch_size
         folder, self.checksum = find_base_model(settings.model, assets)
-        self.processor = processor_settings(folder)
-        self.published: Any = load_pretrained(SmolVLMForConditionalGeneration, folder, dtype=torch.float32)
-        self.adapter = SmolVlmAdapter(self.published, Prompter(folder), settings.frames)
+        self.parts = Parts.load(folder, "fp32", torch.device("cpu"), settings.frames)
+        self.adapter = self.parts.adapter
         attend_in_blocks(self.adapter.large.language)
         self.model = nn.ModuleDict({"generator": self.adapter.large})
         if settings.tune_encoder:
-            self.model["encoder"] = self.published.model.vision_model
+            self.model["encoder"] = self.parts.encoder.vision
         for part in self.model.values():
-            add_adapter(part, settings.lora_rank, settings.lora_alpha)
+            _add_lora(part, settings.lora_rank, settings.lora_alpha)
         self.word(Wording())
 
     def load(self, clips: Sequence[Clip], *, with_captions: bool = False) -> Iterable[Loaded]:
@@ -80,8 +75,7 @@ class TunedCaptioner(TrainedCaptioner):
         extras = {name: value.to(self._device) for name, value in loaded[1].items()}
         if self.mams is not None and self.mams.config.glances:
             return glanced(videos, self._look, self._encode, self._device, self.settings.small_image_size, **extras)
-        slots = torch.arange(self.settings.frames, device=self._device).expand(len(videos), -1)
-        return encoded(videos, self._encode, slots, None, **extras)
+        return encoded_whole(videos, self._encode, self._device, **extras)
 
     def loss(self, loaded: Loaded) -> Tensor:
         batch = self.encode(loaded)
@@ -113,9 +107,9 @@ class TunedCaptioner(TrainedCaptioner):
                 for weight in generator.parameters():  # The rotary frequencies are buffers, and need fp32.
                     weight.data = weight.data.to(float_type(self._precision, self._device))
 
-    @property
-    def glance_width(self) -> int:
-        return self._look(torch.zeros(1, SIDE, SIDE, 3, dtype=torch.uint8)).shape[-1]
+    @functools.cached_property
+    def glance(self) -> FrozenGlance:
+        return FrozenGlance(located(self.settings.glance, self.assets), self._device)
 
     @property
     def _device(self) -> torch.device:
@@ -128,15 +122,11 @@ class TunedCaptioner(TrainedCaptioner):
     @functools.cached_property
     def _encoder(self) -> FrameEncoder:
         """Built when a frame is first missing from the cache, and so after the model has found its device."""
-        dtype = None if self.settings.tune_encoder else float_type(self._precision, self._device)
-        for part in (self.published.model.vision_model, self.published.model.connector):
-            part.to(self._device, dtype)
-        return FrameEncoder(self.published, self.processor, int8=self._precision == "int8")
-
-    @functools.cached_property
-    def _glance(self) -> Any:
-        with torch.random.fork_rng(devices=[]):
-            return load_glance(located(self.settings.glance, self.assets), self._device)
+        encoder = self.parts.encoder
+        encoder.place(self._device, None if self.settings.tune_encoder else float_type(self._precision, self._device))
+        if self._precision == "int8":
+            encoder.quantize()
+        return encoder
 
     @functools.cached_property
     def _cache(self) -> TokenCache:
@@ -152,9 +142,8 @@ class TunedCaptioner(TrainedCaptioner):
         return video
 
     def _look(self, thumbnails: Tensor) -> Tensor:
-        with torch.no_grad(), torch.autocast(self._device.type, enabled=False):
-            embeddings: Tensor = self._glance(thumbnails)
-            return embeddings
+        """The glance is loaded only when the cache lacks a video."""
+        return self.glance(thumbnails)
 
     def _encode(self, frames: list[np.ndarray], side: int | None) -> Tensor:
         if self.settings.tune_encoder:
@@ -166,3 +155,23 @@ class TunedCaptioner(TrainedCaptioner):
 def _collate(samples: Sequence[Sample]) -> Loaded:
     clips, captions = zip(*samples, strict=True)
     return clips, packed(captions)
+
+
+def _add_lora(module: nn.Module, rank: int, alpha: float) -> None:
+    """LoRA on each linear layer inside `module`, whose own weights are frozen and left out of its `state_dict`."""
+    import peft  # It takes seconds to import, and captioning without a run needs none of it.
+
+    layers = [name for name, part in module.named_modules() if isinstance(part, nn.Linear) and name != "head"]
+    peft.inject_adapter_in_model(peft.LoraConfig(r=rank, lora_alpha=alpha, target_modules=layers), module)
+    module.register_state_dict_post_hook(_keep_only_the_adapter)
+    module.register_load_state_dict_pre_hook(_keep_the_frozen_weights)
+
+
+def _keep_only_the_adapter(module: nn.Module, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+    for name in [name for name in state if name.startswith(prefix) and _ADAPTER not in name]:
+        del state[name]
+
+
+def _keep_the_frozen_weights(module: nn.Module, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+    named = module.named_parameters(remove_duplicate=False)
+    state.update({prefix + name: weight for name, weight in named if _ADAPTER not in name})

@@ -13,14 +13,14 @@ from mams_patches.models.options import Precision
 from mams_patches.models.precision import native_precision
 from mams_patches.runs.settings import TrainSettings
 from mams_patches.smolvlm.adapter import BEAMS, FRAMES
-from mams_patches.smolvlm.pretrained import DINO_COVERAGE, SMALL_FRAMES, SmolVlm
-from mams_patches.smolvlm.prompt import COUNTS, QUESTIONS
+from mams_patches.smolvlm.model import DEFAULT_NAME, DINO_COVERAGE, SMALL_FRAMES
+from mams_patches.smolvlm.text import COUNTS, QUESTIONS
 
 
 class SmolVlmSettings(TrainSettings):
     frames: int = Field(default=FRAMES, ge=1, le=len(COUNTS))
     from_scratch: Literal[False] = False
-    model: str = SmolVlm.default_name
+    model: str = DEFAULT_NAME
     glance: str = DINO
     prompt: str = Field(default=QUESTIONS["brief"], pattern=r"\S")
     max_tokens: PositiveInt | None = None

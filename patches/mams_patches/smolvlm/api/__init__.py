@@ -1,1 +1,0 @@
-"""Adding MAMS to a `SmolVLMForConditionalGeneration` that the user already has."""

@@ -1,0 +1,104 @@
+"""SmolVLM's parts. Captioning, fine-tuning and `attach` all get them from here."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import SmolVLMForConditionalGeneration
+from transformers.image_processing_base import ImageProcessingMixin
+
+from mams_patches.errors import UserError
+from mams_patches.models.hub import load_pretrained
+from mams_patches.models.int8 import quantize_linear_layers
+from mams_patches.models.precision import float_type
+from mams_patches.smolvlm.adapter import FRAMES, SmolVlmAdapter
+from mams_patches.smolvlm.text import Prompter
+
+DEFAULT_NAME = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+MODEL_FILES = ("*.safetensors", "tokenizer.json", "*processor_config.json")
+SMALL_FRAMES = (1, 2, 4)
+# λ for each glance. docs/captioning.md says how they were chosen.
+DINO_COVERAGE, THUMBNAIL_COVERAGE = 0.85, 0.9
+# transformers' processor makes the same choice, but needs torchvision.
+_RESAMPLING = "lanczos" if torch.__version__ >= "2.12" else "bicubic"
+
+
+class Parts:
+    """A `SmolVLMForConditionalGeneration`, the encoder of its frames, and the adapter that prompts it and searches.
+
+    `folder` has its tokenizer and the processor's settings. The model itself is not changed.
+    """
+
+    def __init__(self, model: Any, folder: Path, frames: int = FRAMES) -> None:
+        self.model = model
+        self.encoder = FrameEncoder(model, processor_settings(folder))
+        self.adapter = SmolVlmAdapter(model, Prompter(folder), frames)
+
+    @classmethod
+    def load(cls, folder: Path, precision: str, device: torch.device, frames: int = FRAMES) -> Self:
+        """With the published weights, frozen."""
+        processor_settings(folder)  # Its absence shows before the weights are read.
+        model = load_pretrained(SmolVLMForConditionalGeneration, folder, dtype=float_type(precision, device))
+        parts = cls(model.to(device), folder, frames)
+        if precision == "int8":
+            parts.encoder.quantize()
+        return parts
+
+
+class FrameEncoder:
+    """From one frame to its tokens. It looks its layers up at each call, since PEFT may replace them."""
+
+    def __init__(self, model: Any, processor: Mapping[str, Any]) -> None:
+        self.layers, self.processor = model.model, processor
+        self.side, self.longest_edge = model.config.vision_config.image_size, processor["size"]["longest_edge"]
+        self.mean, self.std = (torch.tensor(processor[key])[:, None, None] * 255 for key in ("image_mean", "image_std"))
+
+    @property
+    def vision(self) -> Any:
+        return self.layers.vision_model
+
+    def place(self, device: torch.device, dtype: torch.dtype | None) -> None:
+        for part in (self.vision, self.layers.connector):
+            part.to(device, dtype)
+
+    def quantize(self) -> None:
+        quantize_linear_layers(self.vision.encoder)
+        for layer in self.vision.encoder.layers:
+            if self.vision.config.hidden_act == "gelu_pytorch_tanh":
+                layer.mlp.activation_fn = nn.GELU()  # Much faster than the tanh form, and within 0.0005 of it.
+
+    def pixels(self, frame: np.ndarray, side: int | None = None) -> Tensor:
+        """uint8 [H, W, 3] as [3, side, side], through the two resizings that the model was trained with."""
+        picture = torch.from_numpy(frame).permute(2, 0, 1)[None]
+        for size in (_fitted(frame.shape[0], frame.shape[1], self.longest_edge), (side or self.side,) * 2):
+            picture = nn.functional.interpolate(picture, size, mode=_RESAMPLING, antialias=True)
+        return (picture[0].float() - self.mean) / self.std
+
+    def __call__(self, frames: list[np.ndarray], side: int | None = None) -> Tensor:
+        """Tokens [frames, P, D]. A CPU is fastest on one frame at a time, which stays in its cache."""
+        pixels = torch.stack([self.pixels(frame, side) for frame in frames]).to(self.vision.device, self.vision.dtype)
+        groups = pixels.split(1 if pixels.is_cpu else len(pixels))
+        # The patches come out transposed, and every layer would then copy them twice.
+        with self.vision.embeddings.register_forward_hook(lambda module, inputs, patches: patches.contiguous()):
+            return torch.cat([self.layers.connector(self.vision(group).last_hidden_state) for group in groups])
+
+
+def processor_settings(folder: Path) -> Mapping[str, Any]:
+    """How the model's frames are resized and normalised, wherever the transformers that saved it put that."""
+    try:
+        stated, _ = ImageProcessingMixin.get_image_processor_dict(folder)
+        return {key: stated[key] for key in ("size", "image_mean", "image_std")}
+    except (OSError, ValueError, KeyError):
+        raise UserError(
+            f"{folder} has no usable preprocessor_config.json; save the processor beside the model"
+        ) from None
+
+
+def _fitted(height: int, width: int, longest_edge: int) -> tuple[int, int]:
+    ratio = width / height
+    short = int(longest_edge / ratio if width >= height else longest_edge * ratio)
+    short = max(short + short % 2, 1)
+    return (short, longest_edge) if width >= height else (longest_edge, short)
