@@ -31,7 +31,7 @@ _SHORTEST = 0.1
 Change = tuple[float, float]
 """A frame's time, and how abruptly it differs from the frame before, from 0 to 100."""
 
-THRESHOLD = 8.0  # docs/folders.md says how it was chosen
+THRESHOLD = 8.0  # docs/results.md says how it was chosen
 _WIDTH, _HEIGHT, _FORMAT = 32, 18, "rgb24"  # so small that motion within a shot changes little
 _BLOCK = 1024  # frames that are decoded in one go
 

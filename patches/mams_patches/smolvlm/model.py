@@ -20,7 +20,7 @@ from mams_patches.smolvlm.text import Prompter
 DEFAULT_NAME = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 MODEL_FILES = ("*.safetensors", "tokenizer.json", "*processor_config.json")
 SMALL_FRAMES = (1, 2, 4)
-# λ for each glance. docs/captioning.md says how they were chosen.
+# λ for each glance. docs/results.md says how they were chosen.
 DINO_COVERAGE, THUMBNAIL_COVERAGE = 0.85, 0.9
 # transformers' processor makes the same choice, but needs torchvision.
 _RESAMPLING = "lanczos" if torch.__version__ >= "2.12" else "bicubic"
