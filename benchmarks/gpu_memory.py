@@ -14,15 +14,15 @@ from pathlib import Path
 import torch
 
 from mams_patches.data.manifest import write_manifest
+from mams_patches.logs import configure_logging
 from mams_patches.runs.folder import open_run
 from mams_patches.sources import RunSource
 from mams_tools.bench.meters import hardware
-from mams_tools.output import configure_logging
+from mams_tools.evaluate.evaluation import evaluate
+from mams_tools.reproduce.memory import estimate
 from mams_tools.reproduce.memory.counting import costliest_batch, paper_models
-from mams_tools.reproduce.memory.estimate import estimate
-from mams_tools.runs.evaluation import evaluate
-from mams_tools.runs.planning import make_plan
-from mams_tools.runs.training import train
+from mams_tools.train.planning import make_plan
+from mams_tools.train.training import train
 
 # fp16 skips its first steps, and Adam's state exists only after one that is applied.
 STEPS = 16

@@ -14,14 +14,14 @@ from pathlib import Path
 
 from mams_patches.data.manifest import Clip, read_manifest
 from mams_patches.files import write_text
+from mams_patches.logs import configure_logging
 from mams_patches.models.options import Loading, Routing
 from mams_patches.models.source import Source
 from mams_patches.runs.folder import open_run
 from mams_patches.sources import RunSource, find_source
-from mams_tools.output import configure_logging
-from mams_tools.runs.evaluation import predict_clips
-from mams_tools.runs.planning import Request
-from mams_tools.runs.training import train
+from mams_tools.evaluate.evaluation import predict_clips
+from mams_tools.train.planning import Request
+from mams_tools.train.training import train
 
 COMMON = {"save_every": 20}
 ALWAYS_SMALL = {"small_frames": 2, "coverage": -2, "glance_selection": "even"}

@@ -6,7 +6,7 @@ import torch
 from mams_patches import ranks
 from mams_patches.backbone import load_backbone
 from mams_patches.errors import TrainingError
-from mams_tools.runs.launch import run_on_ranks
+from mams_patches.launch import run_on_ranks
 from support.engine_cases import run_case, run_cases
 from support.runs import evaluate, train, untrained, weights_of
 from support.updates import ENGINES as EVERY_ENGINE

@@ -9,7 +9,7 @@ from mams_patches.hooks import Hooks
 from mams_patches.runs.checkpoints import list_checkpoints
 from mams_patches.runs.folder import open_run
 from mams_patches.training.run_trainer import RunTrainer
-from mams_tools.runs import training
+from mams_tools.train import training
 from support import backbones, crashing
 from support.runs import assert_same_weights, request, train, weights_of
 

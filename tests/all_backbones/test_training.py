@@ -29,7 +29,7 @@ from mams_patches.runs.folder import open_run
 from mams_patches.sources import RunSource, checkout_for
 from mams_patches.training.run_trainer import RunTrainer
 from mams_tools.bench.meters import flop_counter
-from mams_tools.bench.session import run_bench
+from mams_tools.bench.random_weights import run_bench
 from mams_tools.export.folder import export
 from support import backbones
 from support.runs import evaluate, files_that_name, hidden, train, weights_of

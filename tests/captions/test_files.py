@@ -14,10 +14,10 @@ from mams import Caption, UserError
 from mams.inputs import file_clips
 from mams.results import Made
 from mams_patches.errors import exit_on_error
+from mams_patches.logs import configure_logging
 from mams_tools.captions.formats import FORMATS, row_of
 from mams_tools.captions.out_file import OutFile
 from mams_tools.captions.sidecars import Sidecars
-from mams_tools.output import configure_logging
 
 SETTINGS = {"model": "one"}
 

@@ -9,8 +9,8 @@ from transformers import GitConfig, GitForCausalLM
 from mams_patches.errors import UserError
 from mams_patches.models.vocabulary import FROM_CAPTIONS, write_vocabulary
 from mams_patches.runs.folder import open_run
-from mams_tools.runs.planning import Request
-from mams_tools.runs.training import train
+from mams_tools.train.planning import Request
+from mams_tools.train.training import train
 from support.data import CAPTIONS
 from support.runs import evaluate, weights_of
 

@@ -12,8 +12,8 @@ from mams_patches.models.weights import load_exactly
 from mams_patches.mplug2.adapter import MEMORY
 from mams_patches.runs.checkpoints import chosen_checkpoint
 from mams_patches.runs.folder import open_run
-from mams_tools.runs.planning import Request
-from mams_tools.runs.training import train
+from mams_tools.train.planning import Request
+from mams_tools.train.training import train
 from support.backbones import micro
 
 

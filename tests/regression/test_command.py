@@ -15,7 +15,7 @@ from mams_patches.training import engines
 from mams_patches.training.engines.native import TorchEngine
 from mams_tools.regress import session
 from mams_tools.regress.checks import compare_captions, compare_gradients
-from mams_tools.runs.update_check import compare_update, require_right_update
+from mams_tools.train.update_check import compare_update, require_right_update
 from support.backbones import NAMES, checkout_or_skip, micro, pristine_copy
 from support.commands import refusal
 

@@ -15,8 +15,8 @@ from mams_patches.mplug2.weights.clip import convert_archive
 from mams_patches.series.patching import apply_series
 from mams_patches.training.trainer import Trainer
 from mams_tools.regress.processes import record
-from mams_tools.runs.planning import Request
-from mams_tools.runs.training import train
+from mams_tools.train.planning import Request
+from mams_tools.train.training import train
 from mplug2.inputs import make_inputs
 from regression import transformers4
 from regression.comparing import assert_identical, assert_meaningful, largest_gap

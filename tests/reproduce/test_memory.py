@@ -8,11 +8,11 @@ import torch
 
 from mams_tools.bench.meters import TensorMemory
 from mams_tools.reproduce.catalog import catalog
+from mams_tools.reproduce.memory import COUNTS, bytes_per_parameter, estimate
 from mams_tools.reproduce.memory.counting import WithoutArithmetic, count, paper_models
-from mams_tools.reproduce.memory.estimate import COUNTS, bytes_per_parameter, estimate
 from mams_tools.reproduce.options import Options
 from mams_tools.reproduce.study import Study
-from mams_tools.runs.planning import Request, make_plan
+from mams_tools.train.planning import Request, make_plan
 from support.backbones import checkout_or_skip, micro
 
 COUNTED = json.loads(COUNTS.read_text())["counts"]

@@ -17,8 +17,8 @@ from mams_patches.injection import flags
 from mams_patches.injection.script import loaded_script
 from mams_patches.mplug2.script import flags as script_flags
 from mams_patches.runs.folder import Run
-from mams_tools.runs import training
-from mams_tools.runs.planning import make_plan
+from mams_tools.train import training
+from mams_tools.train.planning import make_plan
 from support.backbones import checkout_or_skip
 from swinbert.test_readme_commands import readme_command
 from univl.test_recipes import parsed, readme_flags

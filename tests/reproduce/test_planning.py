@@ -12,9 +12,9 @@ from mams_patches.data.manifest import read_manifest, write_manifest
 from mams_patches.files import write_json
 from mams_tools.reproduce.catalog import catalog
 from mams_tools.reproduce.options import Options
-from mams_tools.reproduce.running.local import gpus_of_lanes
+from mams_tools.reproduce.running import gpus_of_lanes
 from mams_tools.reproduce.study import Study
-from mams_tools.runs import training
+from mams_tools.train import training
 from support.backbones import checkout_or_skip, micro
 from support.data import make_manifest
 from support.runs import untrained

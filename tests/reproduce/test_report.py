@@ -14,9 +14,9 @@ from mams_patches.files import write_json, write_json_lines
 from mams_patches.scoring import compare, corpus, score
 from mams_tools.reproduce import session
 from mams_tools.reproduce.options import Options
+from mams_tools.reproduce.report import write_report
 from mams_tools.reproduce.report.outcomes import routed_at_random
 from mams_tools.reproduce.report.sections import REHEARSAL
-from mams_tools.reproduce.report.writing import write_report
 from mams_tools.reproduce.study import Study
 
 pytestmark = pytest.mark.usefixtures("without_java")
@@ -48,8 +48,8 @@ def jobs_of(study, variant, backbone="swinbert"):
 
 def finish(job, right, split=None, module="auto", wrong=WRONG):
     """The clips at the places `right` get a reference as their caption. The first four go to the small module."""
-    split = split or job.source.split
-    clips = [clip for clip in read_manifest(job.source.manifest) if clip.split == split]
+    split = split or job.data.split
+    clips = [clip for clip in read_manifest(job.data.manifest) if clip.split == split]
     routed = ["small" if place < 4 and job.plan.mams else "large" for place in range(len(clips))]
     rows = [
         {"id": clip.id, "caption": clip.captions[0] if place in right else wrong, "module": routed[place]}
@@ -250,7 +250,7 @@ def test_a_gain_never_compares_two_tokenizers(study, monkeypatch):
     finish(jobs_of(made, "baseline")[0], range(6))
     with monkeypatch.context() as patch:  # An earlier report, where another tokenizer ran and METEOR gave no note.
         patch.setattr(corpus, "ptb_tokenize", lambda captions: [caption[:5] for caption in captions])
-        patch.setattr("mams_tools.reproduce.report.scores.METRICS", ("bleu4", "rouge_l", "cider"))
+        patch.setattr("mams_tools.reproduce.report.outcomes.METRICS", ("bleu4", "rouge_l", "cider"))
         write_report(made)
     finish(jobs_of(made, "mams")[0], range(6), wrong=WRONG.upper())  # the same, once it is tokenized
     report = write_report(made)

@@ -19,8 +19,8 @@ from mams_patches.models.options import Routing
 from mams_patches.runs.checkpoints import chosen_checkpoint
 from mams_patches.runs.folder import open_run
 from mams_tools.reproduce.options import Options
-from mams_tools.reproduce.report.writing import write_report
-from mams_tools.reproduce.running.worker import work
+from mams_tools.reproduce.report import write_report
+from mams_tools.reproduce.running import work
 from mams_tools.reproduce.study import Study
 from support.backbones import checkout_or_skip, micro
 from support.runs import assert_same_weights, evaluate, train, weights_of

@@ -13,6 +13,7 @@ from mams_patches import ranks
 from mams_patches.data.manifest import Clip, write_manifest
 from mams_patches.errors import UserError
 from mams_patches.hooks import Hooks
+from mams_patches.launch import run_on_ranks
 from mams_patches.models.options import Loading
 from mams_patches.runs.checkpoints import chosen_checkpoint
 from mams_patches.smolvlm import videos as reading
@@ -22,7 +23,6 @@ from mams_patches.smolvlm.tuning import attention
 from mams_patches.sources import RunSource
 from mams_patches.training.run_trainer import RunTrainer
 from mams_tools.export.folder import export
-from mams_tools.runs.launch import run_on_ranks
 from support import faults, runs
 from support.backbones import Micro
 from support.engine_cases import run_case, run_cases

@@ -12,7 +12,7 @@ from pathlib import Path
 from mams_patches.backbone import load_backbone
 from mams_patches.hooks import Hooks
 from mams_patches.training.run_trainer import RunTrainer
-from mams_tools.runs.training import train
+from mams_tools.train.training import train
 
 
 def kill_after_step(request, step):

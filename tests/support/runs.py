@@ -11,8 +11,9 @@ from mams_patches.runs.checkpoints import chosen_checkpoint
 from mams_patches.runs.folder import open_run
 from mams_patches.sources import RunSource
 from mams_patches.training.run_trainer import RunTrainer
-from mams_tools.runs import evaluation, training
-from mams_tools.runs.planning import Request
+from mams_tools.evaluate import evaluation
+from mams_tools.train import training
+from mams_tools.train.planning import Request
 
 
 def request(micro, manifest, out, method="mams", weights=None, resume=False, **settings):

@@ -8,7 +8,7 @@ import pytest
 from mams_patches import ranks
 from mams_patches.hooks import Hooks
 from mams_patches.training.run_trainer import RunTrainer
-from mams_tools.runs.training import _train_rank
+from mams_tools.train.training import _train_rank
 
 
 def _signal_one_rank_in_step_three(original, trainer):

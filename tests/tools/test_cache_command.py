@@ -14,7 +14,7 @@ from mams_patches.series.checkouts import patched_checkout
 from mams_patches.smolvlm.tuning.cache import TokenCache
 from mams_patches.univl.bert import bert_folder
 from mams_tools.cache import DAY
-from mams_tools.reproduce.fingerprints import fingerprint_files
+from mams_tools.reproduce.inputs import fingerprint_files
 from support.backbones import checkout_or_skip
 from support.commands import refusal
 from support.series import in_a_fork, snapshot, write

@@ -11,8 +11,8 @@ import pytest
 from typer.main import get_command
 from typer.testing import CliRunner
 
+from mams_patches.logs import QUIET_VARIABLE
 from mams_tools.cli import app
-from mams_tools.output import QUIET_VARIABLE
 from support import backbones
 from support.commands import refusal
 

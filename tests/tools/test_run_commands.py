@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from mams_patches.data.manifest import read_manifest, write_manifest
-from mams_tools.explain.analysis import Outcomes, tradeoff
+from mams_tools.explain.pictures import Outcomes, tradeoff
 from support import backbones
 from support.commands import Page, refusal
 from support.runs import train

@@ -44,5 +44,5 @@ def test_a_mistake_gets_one_line(mams, tmp_path, name, words):
 
 def test_patching_does_not_import_torch():
     subprocess.run(
-        [sys.executable, "-c", "import sys, mams_tools.commands.patches; sys.exit('torch' in sys.modules)"], check=True
+        [sys.executable, "-c", "import sys, mams_tools.checkouts; sys.exit('torch' in sys.modules)"], check=True
     )

@@ -8,7 +8,7 @@ from mams_patches.errors import UserError
 from mams_patches.hooks import Hooks
 from mams_patches.models.precision import choose_device, computing_in, run_precision
 from mams_tools import doctor
-from mams_tools.runs.planning import default_size
+from mams_tools.train.planning import default_size
 from support import backbones
 from support.commands import refusal
 

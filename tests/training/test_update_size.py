@@ -8,10 +8,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from mams_core import MamsConfig
 from mams_patches import ranks
+from mams_patches.launch import run_on_ranks
 from mams_patches.runs.settings import EngineSettings
 from mams_patches.training.engines import make_engine
 from mams_patches.training.monitor import Monitor
-from mams_tools.runs.launch import run_on_ranks
 from support.counting import Waits
 from support.toy import Captioner, with_mams
 from support.updates import CASES, ENGINES, GRADIENT, RATE, engine_for, every_update, fp16_anywhere, take_step

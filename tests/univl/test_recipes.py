@@ -29,8 +29,8 @@ from mams_patches.univl import assets, export
 from mams_patches.univl.backbone import SCRIPT
 from mams_patches.univl.bert import bert_folder
 from mams_patches.univl.settings import UniVLSettings, recipe
-from mams_tools.runs.planning import Request, make_plan
-from mams_tools.runs.training import train
+from mams_tools.train.planning import Request, make_plan
+from mams_tools.train.training import train
 from support.backbones import checkout_or_skip, micro, pristine_copy
 from support.runs import request, untrained
 from support.saved import alone, evaluated_captions, loaded_captions, source_of

@@ -1,45 +1,127 @@
-"""The entry point of the `mams` command."""
+"""The entry point of `mams`. It imports only the command that is asked for, and gives it `--quiet` and `--config`."""
 
+import contextlib
+import functools
+import importlib
+import inspect
 import io
 import sys
+from collections.abc import Callable, Iterator, Mapping
+from importlib import metadata
+from pathlib import Path
+from typing import Annotated, Any
 
-from mams_patches.errors import exit_on_error
-from mams_tools.commands import bench, caption, patches, show
-from mams_tools.commands.research import convert_clip, regress, reproduce
-from mams_tools.commands.training import compare, evaluate, export, prepare, score, settings, train
-from mams_tools.commands.upkeep import cache, doctor
-from mams_tools.invocation.program import Program
-from mams_tools.output import configure_logging
+import typer
+from typer.core import TyperGroup
 
-app = Program("Model-Agnostic Module Selection for video captioning.")
+from mams_patches.errors import UserError, exit_on_error
+from mams_patches.logs import configure_logging, silenced
 
-app.add("Caption", caption.caption)
-app.add("Caption", show.explain)
-app.add("Caption", show.demo)
+_ON_CHECKOUTS = ("fetch", "apply-patches", "revert-patches", "patch-status", "regenerate-patches")
+_JOBS = {
+    "Caption": ("caption", "explain", "demo"),
+    "Train": ("prepare", "settings", "train", "export"),
+    "Measure": ("evaluate", "compare", "score", "bench"),
+    "Reproduce the paper": ("reproduce", "check-baseline", "regress"),
+    "Upstream checkouts": (*_ON_CHECKOUTS, "convert-clip"),
+    "This installation": ("doctor", "cache"),
+}
+"""The commands, under their headings in `--help`."""
+_NAMES = [name for names in _JOBS.values() for name in names]
+_STYLE: dict[str, Any] = {"pretty_exceptions_enable": False, "rich_markup_mode": None}
+_CONFIG: dict[str, Any] = {"metavar": "FILE.toml", "help": "Read options from a file. The command line wins."}
+QuietFlag = Annotated[bool, typer.Option("--quiet", "-q", help="Print only results, warnings and errors.")]
 
-app.add("Train", prepare.prepare, prepare.PrepareCommand)
-app.add("Train", settings.settings)
-app.add("Train", train.train)
-app.add("Train", export.export)
 
-app.add("Measure", evaluate.evaluate)
-app.add("Measure", compare.compare)
-app.add("Measure", score.score)
-app.add("Measure", bench.bench)
+class _Commands(Mapping[str, Any]):
+    """Each is the function of its name in the module of its name, which may also have a `Command` class for it."""
 
-app.add("Reproduce the paper", reproduce.reproduce)
-app.add("Reproduce the paper", reproduce.check_baseline)
-app.add("Reproduce the paper", regress.regress)
+    def __getitem__(self, name: str) -> Any:
+        if name not in _NAMES:
+            raise KeyError(name)
+        function = name.replace("-", "_")
+        module = importlib.import_module(f"mams_tools.{'checkouts' if name in _ON_CHECKOUTS else function}")
+        alone = typer.Typer(add_completion=False, **_STYLE)
+        alone.command(name, cls=getattr(module, "Command", None))(_with_common_options(getattr(module, function)))
+        return typer.main.get_command(alone)
 
-app.add("Upstream checkouts", patches.fetch)
-app.add("Upstream checkouts", patches.apply_patches)
-app.add("Upstream checkouts", patches.revert_patches)
-app.add("Upstream checkouts", patches.patch_status)
-app.add("Upstream checkouts", patches.regenerate_patches)
-app.add("Upstream checkouts", convert_clip.convert_clip)
+    def __iter__(self) -> Iterator[str]:
+        return iter(_NAMES)
 
-app.add("This installation", doctor.doctor)
-app.add("This installation", cache.cache)
+    def __len__(self) -> int:
+        return len(_NAMES)
+
+
+class _ByJob(TyperGroup):
+    def __init__(self, **options: Any) -> None:
+        commands: Any = _Commands()
+        super().__init__(**options | {"commands": commands})
+
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        width = max(map(len, _NAMES))
+        for job, names in _JOBS.items():
+            with formatter.section(job):
+                formatter.write_dl([(name.ljust(width), self.commands[name].get_short_help_str(200)) for name in names])
+
+
+app = typer.Typer(cls=_ByJob, no_args_is_help=True, context_settings={"help_option_names": ["-h", "--help"]}, **_STYLE)
+
+
+def _print_version(ctx: typer.Context, asked: bool) -> None:
+    if asked and not ctx.resilient_parsing:
+        print(f"mams {metadata.version('mams')}")
+        raise typer.Exit
+
+
+@app.callback(help="Model-Agnostic Module Selection for video captioning.")
+def _before_the_name(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+    quiet: QuietFlag = False,
+    config: Annotated[Path | None, typer.Option(**_CONFIG)] = None,
+) -> None:
+    pass  # The command finds these in its parent's context.
+
+
+def _take_defaults(ctx: typer.Context, path: Path | None) -> None:
+    earlier = ctx.find_root().params.get("config")
+    if ctx.resilient_parsing:  # The shell is completing a word.
+        return
+    if path and earlier:
+        raise UserError("--config is given both before and after the command's name; give one file")
+    if chosen := path or earlier:
+        from mams_tools.config_file import read_config
+
+        ctx.default_map = read_config(Path(chosen), ctx)
+
+
+def _after_the_name(
+    ctx: typer.Context,
+    quiet: QuietFlag = False,
+    config: Annotated[Path | None, typer.Option(**_CONFIG, callback=_take_defaults, is_eager=True)] = None,
+) -> None:
+    """Its parameters are added to every command's."""
+
+
+def _with_common_options(command: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(command)
+    def run(*, ctx: typer.Context, quiet: bool, config: Path | None, **options: Any) -> None:
+        if ctx.default_map:
+            from mams_tools.config_file import with_file_settings
+
+            options = with_file_settings(options, ctx)
+        with silenced() if quiet or ctx.find_root().params.get("quiet") else contextlib.nullcontext():
+            command(**options)
+
+    parameters = [
+        parameter.replace(kind=parameter.KEYWORD_ONLY)
+        for function in (command, _after_the_name)
+        for parameter in inspect.signature(function).parameters.values()
+    ]
+    vars(run)["__signature__"] = inspect.Signature(parameters)
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run
 
 
 def main() -> None:

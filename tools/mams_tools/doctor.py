@@ -1,4 +1,4 @@
-"""What is installed, and the command that mends what is not."""
+"""`mams doctor`: what is installed, and the command that mends what is not."""
 
 import importlib
 import platform
@@ -6,12 +6,15 @@ import re
 import shlex
 import subprocess
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from importlib import metadata
+
+import typer
 
 from mams_patches.errors import UserError
 from mams_patches.series.checkouts import find_checkout, upstream, upstream_names
 from mams_patches.series.patching import patch_status
+from mams_tools.output import JsonFlag, emit
 
 _REINSTALL = "pip install ."
 _GET_JAVA = "sudo apt-get install default-jre-headless  (macOS: brew install openjdk)"
@@ -30,6 +33,18 @@ class Check:
     mend: str | None = None
     required: bool = False
     """Whether nothing works without it."""
+
+
+def doctor(as_json: JsonFlag = False) -> None:
+    """Check the installation. Exits with 1 only if something that every command needs is broken."""
+    checks = run_checks()
+    lines = []
+    for check in checks:
+        lines.append(f"{'ok' if check.ok else 'FAIL' if check.required else '-':<5}{check.name:<19}{check.detail}")
+        lines += [f"{'':<24}mend: {check.mend}"] if check.mend else []
+    usable = all(check.ok for check in checks if check.required)
+    emit({"ok": usable, "checks": [asdict(check) for check in checks]}, "\n".join(lines), as_json)
+    raise typer.Exit(0 if usable else 1)
 
 
 def run_checks() -> list[Check]:

@@ -1,8 +1,10 @@
 """The manifest: a JSON Lines file with a clip a row, which every backbone trains from."""
 
+import hashlib
+import json
 import os
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -164,3 +166,17 @@ def _row(clip: Clip, folder: Path) -> dict[str, Any]:
         "transcript": clip.transcript,
     }
     return {key: value for key, value in row.items() if value is not None}
+
+
+def split_of(clips: Sequence[Clip], split: str, cure: str = "") -> list[Clip]:
+    chosen = [clip for clip in clips if clip.split == split]
+    if not chosen:
+        present = ", ".join(sorted({clip.split for clip in clips if clip.split})) or "none"
+        raise UserError(f"the manifest has no {split} clips (its splits: {present}){cure}")
+    return chosen
+
+
+def digest(clips: Sequence[Clip]) -> str:
+    """Of what training depends on, wherever the files are."""
+    rows = [(clip.id, clip.split, clip.captions, clip.start, clip.end, clip.transcript) for clip in clips]
+    return hashlib.sha256(json.dumps(rows).encode()).hexdigest()

@@ -109,10 +109,10 @@ def _found(job: Job, passed: PassedOver) -> list[Clip]:
 
 def _caption(job: Job, videos: list[Clip], destination: Destination | None, report: Report) -> None:
     from mams.streaming import Task  # These import torch, which takes seconds.
+    from mams_patches.launch import check_rank_count
     from mams_patches.sources import find_source
     from mams_tools.captions.identity import settings_of
     from mams_tools.captions.sharing import caption_on_ranks
-    from mams_tools.runs.launch import check_rank_count
 
     if job.nproc > 1:
         check_rank_count(job.nproc)

@@ -11,8 +11,8 @@ from pathlib import Path
 from mams.results import Made, Skipped
 from mams.streaming import Task, results
 from mams_patches import ranks
+from mams_patches.launch import run_on_ranks
 from mams_patches.models.source import Source
-from mams_tools.runs.launch import run_on_ranks
 
 Take = Callable[[Made | Skipped], None]
 

@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 
-from mams_patches.data.manifest import Clip, read_manifest
+from mams_patches.data.manifest import Clip, read_manifest, split_of
 from mams_patches.errors import UserError
 from mams_patches.files import read_record, write_json
 from mams_patches.hooks import Hooks
+from mams_patches.launch import in_background
 from mams_patches.models.captioning import Prediction
 from mams_patches.models.options import Routing
 from mams_patches.runs.checkpoints import is_finished
@@ -21,12 +22,10 @@ from mams_patches.runs.folder import open_run
 from mams_patches.runs.layout import is_run
 from mams_patches.sources import RunSource
 from mams_tools.demo import videos
+from mams_tools.evaluate.evaluation import cider_of_each, mean_frames, predict_clips, small_share
 from mams_tools.explain.page import write_page
-from mams_tools.runs import data
-from mams_tools.runs.evaluation import cider_of_each, mean_frames, predict_clips, small_share
-from mams_tools.runs.launch import in_background
-from mams_tools.runs.planning import Request
-from mams_tools.runs.training import train
+from mams_tools.train.planning import Request
+from mams_tools.train.training import train
 
 log = logging.getLogger(__name__)
 FORMAT = 1
@@ -64,7 +63,7 @@ def run_demo(out: Path, seed: int) -> dict[str, Any]:
     if not manifest.is_file():
         log.info("writing %d generated videos", sum(COUNTS.values()))
         videos.write_videos(out, COUNTS, seed)
-    held_out = data.split_of(read_manifest(manifest), "test")
+    held_out = split_of(read_manifest(manifest), "test")
 
     methods = {}
     with Hooks() as hooks, tempfile.TemporaryDirectory() as frame_cache:

@@ -1,1 +1,87 @@
-"""`mams explain`: one self-contained HTML page on what a run's router does."""
+"""`mams explain`: one self-contained HTML page on what a model's router does."""
+
+import contextlib
+import logging
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from mams.inputs import file_clips
+from mams_patches.data.manifest import Clip
+from mams_patches.errors import UserError
+from mams_patches.models.options import Loading
+from mams_tools import options
+from mams_tools.output import JsonFlag, emit
+
+if TYPE_CHECKING:
+    from mams_patches.models.source import Source
+
+log = logging.getLogger(__name__)
+
+
+def explain(
+    out: Annotated[Path, typer.Option(metavar="PAGE.html", help="The page to write.")],
+    paths: Annotated[
+        list[Path] | None, typer.Argument(metavar="[RUN] [VIDEO...]", help="Default: the split's first videos.")
+    ] = None,
+    model: options.ModelOption = None,
+    split: options.SplitOption = "test",
+    data: options.DataOption = None,
+    limit: Annotated[int, typer.Option(min=1, help="How many of the split's videos to show.")] = 12,
+    segments: options.SegmentsOption = None,
+    start: options.StartOption = None,
+    end: options.EndOption = None,
+    min_length: options.MinLengthOption = None,
+    max_length: options.MaxLengthOption = None,
+    device: options.DeviceOption = "auto",
+    precision: options.PrecisionOption = "auto",
+    glance: options.GlanceOption = None,
+    skip_bad: options.SkipBadFlag = False,
+    checkout: options.CheckoutOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Write an HTML page on the frames and modules that a model chooses."""
+    # With --out before the videos, a slip would otherwise replace one of them.
+    if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
+        raise UserError(f"--out must name an .html file, not {out}")
+    name, videos = options.model_and_videos(paths, model)
+    cutting = options.cutting_of(segments, start, end, min_length, max_length)
+    if not cutting.is_whole and (data or not videos):
+        raise UserError("--segments, --start and --end cut the videos that you name; name some, and leave out --data")
+    with contextlib.redirect_stdout(sys.stderr):
+        from mams_patches.sources import find_source
+        from mams_tools.explain.page import write_page, write_timelines
+
+        source = find_source(name, Loading(device, precision, glance, checkout))
+        clips = list(dict.fromkeys(file_clips(videos)))
+        if cutting.is_whole:
+            shown, scored = _shown_and_scored(source, clips, split, data, limit, skip_bad)
+            write_page(source, out, shown, scored)
+        else:
+            shown, scored = write_timelines(source, out, clips, cutting, skip_bad), []
+    emit({"page": str(out.resolve()), "videos": len(shown), "scored_videos": len(scored)}, f"Wrote {out}", as_json)
+
+
+def _shown_and_scored(
+    source: "Source", clips: list[Clip], split: str, data: Path | None, limit: int, skip_bad: bool
+) -> tuple[list[Clip], list[Clip]]:
+    from mams_patches.sources import RunSource
+    from mams_tools.evaluate.evaluation import split_clips
+
+    given = source.readable(clips, skip_bad)
+    is_run = isinstance(source, RunSource)
+    scored: list[Clip] = []
+    if not (is_run or given or data):
+        raise UserError("name the videos to explain, or a manifest with --data")
+    try:
+        if is_run or data:
+            scored, _ = split_clips(source, split, data, skip_bad)
+    except UserError as error:
+        if not given or data is not None:
+            raise
+        log.warning("warning: the page has no plots, because %s", error)
+    if not is_run:
+        scored = scored[:limit]  # Three captions of every clip of a split would take hours.
+    return given or scored[:limit], scored

@@ -11,7 +11,7 @@ from huggingface_hub import ModelCardData
 from mams_patches.files import read_record
 from mams_patches.runs.folder import Run
 from mams_patches.scoring import METRICS
-from mams_tools.runs.evaluation import METRICS_FORMAT
+from mams_tools.evaluate.evaluation import METRICS_FORMAT
 
 
 def model_card(run: Run, metrics: Path, step: int) -> str:

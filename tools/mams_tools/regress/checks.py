@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mams_patches.injection.recording import Recording
-from mams_tools.runs.update_check import norm
+from mams_tools.train.update_check import norm
 
 _LOSS_TOLERANCE = 1e-5
 _GRADIENT_TOLERANCE = {"cpu": 1e-4, "cuda": 1e-3}  # A GPU adds up gradients in an order that changes between runs.

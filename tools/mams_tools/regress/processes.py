@@ -13,7 +13,7 @@ import torch
 
 from mams_patches.errors import TrainingError
 from mams_patches.injection.recording import Recorded, Recording
-from mams_tools.runs.launch import settle_child
+from mams_patches.launch import settle_child
 
 log = logging.getLogger(__name__)
 _LIBRARIES = ["torch._dynamo", "torch.utils.tensorboard", "transformers.modeling_utils"]

@@ -18,6 +18,7 @@ from mams_patches.data.manifest import Clip
 from mams_patches.errors import UserError
 from mams_patches.hooks import Hooks
 from mams_patches.injection.recording import Recording, Regression, Trial
+from mams_patches.launch import check_rank_count
 from mams_patches.models.captioner import TrainedCaptioner
 from mams_patches.models.captioning import predict
 from mams_patches.models.weights import read_weights, save_weights
@@ -28,10 +29,9 @@ from mams_patches.training import engines
 from mams_tools.regress import inputs
 from mams_tools.regress.checks import Captions, Check, compare_captions, compare_gradients, compare_losses, nudge
 from mams_tools.regress.processes import record
-from mams_tools.runs.creation import create_run
-from mams_tools.runs.launch import check_rank_count
-from mams_tools.runs.planning import METHOD_FIELDS, Plan, Request, make_plan
-from mams_tools.runs.update_check import compare_update, describe_engine
+from mams_tools.train.creation import create_run
+from mams_tools.train.planning import METHOD_FIELDS, Plan, Request, make_plan
+from mams_tools.train.update_check import compare_update, describe_engine
 
 log = logging.getLogger(__name__)
 _FEW_CLIPS = {

@@ -1,24 +1,31 @@
 """The data, weights and checkout of a backbone. What is missing is noted, so that all of it can be listed at once."""
 
+import contextlib
+import hashlib
+import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
 
 from mams_patches.backbone import describe_backbone
 from mams_patches.data.fields import some_of
-from mams_patches.data.manifest import Clip, read_manifest
+from mams_patches.data.manifest import Clip, digest, read_manifest
 from mams_patches.errors import UserError
+from mams_patches.files import cache_dir, read_record, write_json
 from mams_patches.series.checkouts import is_populated, upstream
 from mams_tools.reproduce import generated
 from mams_tools.reproduce.catalog import catalog
-from mams_tools.reproduce.fingerprints import fingerprint, fingerprint_files
 from mams_tools.reproduce.options import Options
-from mams_tools.runs.data import digest
+
+_FINGERPRINT_FORMAT = 1
 
 
 @dataclass(frozen=True)
-class Source:
+class LocalData:
     """One data set, in the form that one backbone reads."""
 
     dataset: str
@@ -42,32 +49,32 @@ class Weights:
     problem: str | None = None
 
 
-def find_source(options: Options, backbone: str, dataset: str) -> Source:
+def find_data(options: Options, backbone: str, dataset: str) -> LocalData:
     split = catalog().datasets[dataset].split
     if dataset not in options.data and options.is_rehearsal:
         names = dict.fromkeys(("train", "val", split), fingerprint(["generated", generated.VERSION, dataset]))
-        return Source(dataset, generated.generated_manifest(options.out, dataset), split, names, is_generated=True)
+        return LocalData(dataset, generated.generated_manifest(options.out, dataset), split, names, is_generated=True)
     published = catalog().datasets[dataset].published[describe_backbone(backbone).reads]
     if dataset not in options.data:
         cure = f"give --data {dataset}=MANIFEST from `mams prepare {dataset}`, or choose the others with --dataset"
-        return Source(dataset, Path(f"{dataset}.jsonl"), split, problem=f"{dataset} data: {cure}. {published}")
+        return LocalData(dataset, Path(f"{dataset}.jsonl"), split, problem=f"{dataset} data: {cure}. {published}")
     try:
-        return _given_source(options.data[dataset], backbone, dataset, remember=not options.dry_run)
+        return _given_data(options.data[dataset], backbone, dataset, remember=not options.dry_run)
     except (UserError, OSError) as error:
         problem = f"{dataset} data: {str(error).removesuffix('.')}. {published}"
-        return Source(dataset, options.data[dataset][0], split, problem=problem)
+        return LocalData(dataset, options.data[dataset][0], split, problem=problem)
 
 
-def require_unchanged(source: Source, backbone: str, splits: Sequence[str]) -> None:
+def require_unchanged(data: LocalData, backbone: str, splits: Sequence[str]) -> None:
     """Days can pass after a run was named, and nothing may be kept under the name of other data."""
-    if source.is_generated or source.problem is not None:
+    if data.is_generated or data.problem is not None:
         return
-    found = _given_source([source.manifest], backbone, source.dataset).fingerprints
-    for split in (split for split in splits if found.get(split) != source.fingerprints.get(split)):
-        raise UserError(f"the {split} clips of {source.manifest} changed after the command began; give it again")
+    found = _given_data([data.manifest], backbone, data.dataset).fingerprints
+    for split in (split for split in splits if found.get(split) != data.fingerprints.get(split)):
+        raise UserError(f"the {split} clips of {data.manifest} changed after the command began; give it again")
 
 
-def _given_source(manifests: Sequence[Path], backbone: str, dataset: str, *, remember: bool = True) -> Source:
+def _given_data(manifests: Sequence[Path], backbone: str, dataset: str, *, remember: bool = True) -> LocalData:
     kind = describe_backbone(backbone).reads
     candidates = {manifest: read_manifest(manifest) for manifest in manifests}
     fitting = [manifest for manifest, clips in candidates.items() if any(getattr(clip, kind) for clip in clips)]
@@ -98,7 +105,7 @@ def _given_source(manifests: Sequence[Path], backbone: str, dataset: str, *, rem
         if members
     }
     is_other = not catalog().datasets[dataset].is_published(split, len(splits[split]), kind)
-    return Source(
+    return LocalData(
         dataset, manifest, split, names, is_other_data=is_other, shortfalls=tuple(_shortfalls(splits, dataset, kind))
     )
 
@@ -117,6 +124,11 @@ def reported_split(clips: Sequence[Clip], dataset: str) -> str:
     """Data that stands in for YouCook2 may have the test captions that it lacks."""
     has_test = any(clip.split == "test" and clip.captions for clip in clips)
     return "test" if has_test else catalog().datasets[dataset].split
+
+
+def upstream_references(backbone: str, dataset: str, clips: Sequence[Clip]) -> dict[str, list[str]]:
+    prepare = describe_backbone(backbone).reference_text
+    return {clip.id: [prepare(caption, dataset) for caption in clip.captions] for clip in clips}
 
 
 def find_weights(options: Options, backbone: str) -> Weights:
@@ -158,3 +170,29 @@ def given_checkouts(given: Sequence[str], backbones: Sequence[str]) -> dict[str,
         else:
             raise UserError(f"these tables need {', '.join(backbones)}; say whose {text} is, as --checkout NAME=DIR")
     return found
+
+
+def fingerprint(value: Any) -> str:
+    """Of anything that JSON can hold. Changed data or weights never find an old run by it, and moved ones still do."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
+
+
+def fingerprint_files(paths: Sequence[Path], *, remember: bool = True) -> str:
+    """Of their bytes. The cache spares a second reading of files that have not been touched."""
+    record = cache_dir() / "fingerprints" / f"{fingerprint([_state(path) for path in paths])}.json"
+    with contextlib.suppress(UserError, KeyError):
+        return str(read_record(record, _FINGERPRINT_FORMAT)["fingerprint"])
+    digests = {}
+    for path in tqdm(dict.fromkeys(paths), desc="reading the inputs", unit="file", leave=False, delay=2, disable=None):
+        with path.open("rb") as file:
+            digests[path] = hashlib.file_digest(file, "sha256").hexdigest()
+    found = fingerprint([digests[path] for path in paths])
+    if remember:
+        with contextlib.suppress(OSError):
+            write_json(record, {"format": _FINGERPRINT_FORMAT, "fingerprint": found})
+    return found
+
+
+def _state(path: Path) -> tuple[str, int, int, int]:
+    status = path.stat()
+    return str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns

@@ -12,9 +12,8 @@ from mams_patches.runs.folder import open_run
 from mams_patches.runs.layout import is_run
 from mams_patches.runs.settings import TrainSettings, format_value
 from mams_patches.series.checkouts import upstream
-from mams_tools.reproduce.fingerprints import fingerprint
-from mams_tools.reproduce.inputs import Source, Weights
-from mams_tools.runs.planning import Plan, Request
+from mams_tools.reproduce.inputs import LocalData, Weights, fingerprint
+from mams_tools.train.planning import Plan, Request
 
 
 @dataclass(eq=False)
@@ -24,7 +23,7 @@ class Job:
     plan: Plan
     settings: dict[str, Any]
     """Where it departs from the recipe."""
-    source: Source
+    data: LocalData
     weights: Weights
     checkout: Path | None
     tables: set[int] = field(default_factory=set)
@@ -46,19 +45,19 @@ class Job:
 
     @property
     def timing_file(self) -> Path:
-        return self.folder / "metrics" / f"timing-{self._split_name(self.source.split)}.json"
+        return self.folder / "metrics" / f"timing-{self._split_name(self.data.split)}.json"
 
     def predictions_file(self, split: str, module: str = "auto") -> Path:
         """Apart from those of `mams evaluate`, which can come from an unfinished run."""
         return self.folder / "predictions" / f"reproduce-{self._split_name(split)}-{module}.jsonl"
 
     def _split_name(self, split: str) -> str:
-        return f"{split}-{self.source.fingerprints.get(split)}"
+        return f"{split}-{self.data.fingerprints.get(split)}"
 
     @property
     def request(self) -> Request:
         plan, weights = self.plan, None if self.weights.path is None else str(self.weights.path)
-        recipe = Request(self.folder, self.source.manifest, plan.backbone, plan.method, plan.size, plan.seed, weights)
+        recipe = Request(self.folder, self.data.manifest, plan.backbone, plan.method, plan.size, plan.seed, weights)
         return replace(recipe, checkout=self.checkout, resume=True, settings=self.settings)
 
     @property
@@ -110,7 +109,7 @@ def harmless_settings(settings: TrainSettings) -> set[str]:
     return {"save_every", "workers"} if settings.seed_samples else {"save_every"}
 
 
-def identity(plan: Plan, source: Source, weights: Weights, folders: Sequence[str]) -> str:
+def identity(plan: Plan, data: LocalData, weights: Weights, folders: Sequence[str]) -> str:
     """Of all that decides a run's weights. Defaults are left out, so that a new setting renames no stored run."""
     defaults = asdict(MamsConfig())
     method = plan.mams and {key: value for key, value in asdict(plan.mams).items() if value != defaults[key]}
@@ -121,7 +120,7 @@ def identity(plan: Plan, source: Source, weights: Weights, folders: Sequence[str
                 plan.settings.model_dump(mode="json", exclude_defaults=True, exclude=harmless_settings(plan.settings)),
                 method,
             ],
-            [source.dataset, source.fingerprints.get("train"), source.fingerprints.get("val")],
+            [data.dataset, data.fingerprints.get("train"), data.fingerprints.get("val")],
             weights.fingerprint or weights.problem,
             *folders,
         ]

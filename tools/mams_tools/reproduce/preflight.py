@@ -9,9 +9,10 @@ from typing import Any
 import torch
 
 from mams_patches.backbone import describe_backbone, load_backbone
-from mams_patches.data.manifest import read_manifest
+from mams_patches.data.manifest import read_manifest, split_of
 from mams_patches.errors import UserError
 from mams_patches.hooks import is_installed
+from mams_patches.launch import check_rank_count
 from mams_patches.models.source import without
 from mams_patches.runs.folder import open_run
 from mams_patches.runs.layout import is_run
@@ -22,8 +23,6 @@ from mams_patches.training.engines import check_engine
 from mams_tools.reproduce.catalog import catalog
 from mams_tools.reproduce.jobs import Job, harmless_settings
 from mams_tools.reproduce.options import Options
-from mams_tools.runs.data import split_of
-from mams_tools.runs.launch import check_rank_count
 
 _TINY_GIGABYTES = 0.02
 
@@ -32,12 +31,12 @@ def find_problems(jobs: Sequence[Job], at_once: int, options: Options) -> list[s
     """All but a dry run also decode the clips, read the weights, and fetch a vocabulary that is on the hub."""
     on_slurm = options.sbatch is not None
     todo = [job for job in jobs if not job.is_done()]
-    problems = [job.source.problem for job in todo] + [job.weights.problem for job in todo]
+    problems = [job.data.problem for job in todo] + [job.weights.problem for job in todo]
     if not (options.is_rehearsal or options.allow_partial):
-        problems += [_partial_data(job) for job in todo if job.source.shortfalls]
+        problems += [_partial_data(job) for job in todo if job.data.shortfalls]
     for job in todo:
-        if job.source.problem is None and "val" not in job.source.fingerprints and _needs_val(job):
-            problems.append(f"{job.source.dataset} data: {job.source.manifest} has no val clips to choose on; add some")
+        if job.data.problem is None and "val" not in job.data.fingerprints and _needs_val(job):
+            problems.append(f"{job.data.dataset} data: {job.data.manifest} has no val clips to choose on; add some")
     for name, job in {job.plan.backbone: job for job in todo}.items():
         problems.append(_failure(f"{name} packages", load_backbone, name))
         problems.append(_failure(f"{name} checkout", _check_checkout, job))
@@ -86,10 +85,10 @@ def _failure(subject: str, check: Callable[..., object], *arguments: Any) -> str
 
 
 def _partial_data(job: Job) -> str:
-    source = job.source
-    published = catalog().datasets[source.dataset].published[describe_backbone(job.plan.backbone).reads]
+    data = job.data
+    published = catalog().datasets[data.dataset].published[describe_backbone(job.plan.backbone).reads]
     return (
-        f"{source.dataset} data: {source.manifest} has only {'; '.join(source.shortfalls)}. Complete it, or add "
+        f"{data.dataset} data: {data.manifest} has only {'; '.join(data.shortfalls)}. Complete it, or add "
         f"--allow-partial, which the report then states. {published}"
     )
 
@@ -113,11 +112,11 @@ def _check_checkout(job: Job) -> None:
 
 def _unreadable_inputs(jobs: Sequence[Job]) -> Iterator[str | None]:
     """This takes minutes at paper size, so it passes over the inputs that a run has already begun on."""
-    begun = {(job.plan.backbone, job.source.dataset) for job in jobs if is_run(job.folder)}
+    begun = {(job.plan.backbone, job.data.dataset) for job in jobs if is_run(job.folder)}
     first: dict[tuple[str, str], Job] = {}
     for job in jobs:
-        if not (job.source.is_generated or job.source.problem or job.weights.problem):
-            first.setdefault((job.plan.backbone, job.source.dataset), job)
+        if not (job.data.is_generated or job.data.problem or job.weights.problem):
+            first.setdefault((job.plan.backbone, job.data.dataset), job)
     for (backbone, dataset), job in first.items():
         if (backbone, dataset) not in begun:
             yield _failure(f"{dataset} data", _check_clips, job)
@@ -125,7 +124,7 @@ def _unreadable_inputs(jobs: Sequence[Job]) -> Iterator[str | None]:
 
 
 def _check_clips(job: Job) -> None:
-    clips = [clip for clip in read_manifest(job.source.manifest) if clip.split in job.source.fingerprints]
+    clips = [clip for clip in read_manifest(job.data.manifest) if clip.split in job.data.fingerprints]
     settings = job.plan.settings
     try:
         without(describe_backbone(job.plan.backbone).unreadable(settings, clips, settings.skip_bad), clips)
@@ -134,7 +133,7 @@ def _check_clips(job: Job) -> None:
 
 
 def _check_assets(job: Job) -> None:
-    clips, weights = split_of(read_manifest(job.source.manifest), "train"), job.weights.path
+    clips, weights = split_of(read_manifest(job.data.manifest), "train"), job.weights.path
     with tempfile.TemporaryDirectory() as temporary:
         backbone = describe_backbone(job.plan.backbone)
         backbone.write_assets(job.plan.settings, clips, None if weights is None else str(weights), Path(temporary))

@@ -1,10 +1,12 @@
-"""One `mams reproduce`: check, train what is left, and report."""
+"""One `mams reproduce`: check, train what is left, and report; or say what that would take."""
 
 import logging
 import re
 import shlex
-from collections.abc import Iterator, Mapping
+import textwrap
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -12,18 +14,19 @@ import filelock
 
 from mams_patches.errors import UserError
 from mams_patches.files import read_record, write_json
-from mams_tools.reproduce import generated
+from mams_tools.reproduce import generated, slurm
 from mams_tools.reproduce.inputs import require_unchanged
 from mams_tools.reproduce.jobs import Job
+from mams_tools.reproduce.memory import HOW, estimate
 from mams_tools.reproduce.preflight import find_problems, gigabytes_needed
-from mams_tools.reproduce.running import slurm
-from mams_tools.reproduce.running.local import run_locally
+from mams_tools.reproduce.running import run_locally
 from mams_tools.reproduce.study import Study
 
 log = logging.getLogger(__name__)
 FORMAT = 1
 _RECORD = "reproduce.json"
 _RUN_NAME = re.compile(r".+-seed\d+-[0-9a-f]{12}")
+MEMORY_LABEL = "Estimated memory on each GPU while training. No GPU has confirmed these figures."
 
 
 def plan_only(study: Study, at_once: int) -> dict[str, Any]:
@@ -37,10 +40,10 @@ def plan_only(study: Study, at_once: int) -> dict[str, Any]:
 def execute(study: Study, at_once: int) -> dict[Job, str]:
     """Returns the Slurm ids of the jobs that are in its queue."""
     with _claimed(study.options.out):
-        for source in (job.source for job in study.jobs):
-            if source.is_generated and not source.manifest.is_file():
-                log.info("generating videos that stand in for %s", source.dataset)
-                generated.write_dataset(source.manifest, source.dataset)
+        for data in (job.data for job in study.jobs):
+            if data.is_generated and not data.manifest.is_file():
+                log.info("generating videos that stand in for %s", data.dataset)
+                generated.write_dataset(data.manifest, data.dataset)
         done = sum(job.is_done() for job in study.jobs)
         log.info("%d of %d runs are done; logs are in %s", done, len(study.jobs), study.options.out / "logs")
         if (sbatch := study.options.sbatch) is not None:
@@ -53,8 +56,8 @@ def check_inputs(study: Study) -> None:
     """For a report alone. Runs are found by their inputs, so a row without them would look as if it was never run."""
     options, absent = study.options, []
     for job in study.jobs:
-        given = (job.source.dataset in options.data, job.plan.backbone in options.weights)
-        for problem, is_given in zip((job.source.problem, job.weights.problem), given, strict=True):
+        given = (job.data.dataset in options.data, job.plan.backbone in options.weights)
+        for problem, is_given in zip((job.data.problem, job.weights.problem), given, strict=True):
             if problem is not None and is_given:
                 raise UserError(problem)
             absent.append(problem)
@@ -65,11 +68,11 @@ def check_inputs(study: Study) -> None:
 def report(study: Study, queued: Mapping[Job, str]) -> tuple[dict[str, Any], str]:
     """The command's result, and the tables as Markdown."""
     # Importing matplotlib writes its list of fonts, which a dry run must not.
-    from mams_tools.reproduce.report.writing import write_report
+    from mams_tools.reproduce.report import write_report
 
     _mark(study.options.out)
-    for job in {(job.plan.backbone, job.source.dataset): job for job in study.jobs}.values():
-        require_unchanged(job.source, job.plan.backbone, list(job.source.fingerprints))
+    for job in {(job.plan.backbone, job.data.dataset): job for job in study.jobs}.values():
+        require_unchanged(job.data, job.plan.backbone, list(job.data.fingerprints))
     written = write_report(study)
     return _summary(study, queued) | {"tables": written.tables, "files": written.files}, written.markdown
 
@@ -85,7 +88,7 @@ def _describe(job: Job, slurm_id: str | None) -> dict[str, Any]:
     return {
         "name": job.name,
         "backbone": plan.backbone,
-        "dataset": job.source.dataset,
+        "dataset": job.data.dataset,
         "method": plan.method,
         "seed": plan.seed,
         "tables": sorted(job.tables),
@@ -127,3 +130,44 @@ def _claimed(out: Path) -> Iterator[None]:
         raise UserError(f"another `mams reproduce` is at work in {out}; wait for it, or add --report-only") from None
     with lock:
         yield
+
+
+def preview(study: Study, plan: dict[str, Any], at_once: int) -> tuple[dict[str, Any], list[str]]:
+    """`plan` with those added, and the same as paragraphs."""
+    jobs, sbatch = study.jobs, study.options.sbatch
+    scripts = {} if sbatch is None else slurm.scripts(jobs, at_once, sbatch)
+    runs = [
+        run | {"gpu_memory": (found := estimate(job.plan)) and asdict(found), "sbatch": scripts.get(job)}
+        for job, run in zip(jobs, plan["runs"], strict=True)
+    ]
+    paragraphs = list(_script_paragraphs(scripts))
+    if not study.options.is_rehearsal:
+        paragraphs.append("\n".join([MEMORY_LABEL, *_memory_lines(jobs), textwrap.fill(HOW, 110)]))
+        paragraphs += ["Add --slurm to see the sbatch scripts."] * (sbatch is None)
+    if any(job.data.problem or job.weights.problem for job in jobs):
+        paragraphs.append("A run is named after its data and weights. Give those that are missing before you train.")
+    if any(job.data.is_generated and not job.data.manifest.is_file() for job in jobs):
+        paragraphs.append("These commands read videos that are generated when you first leave out --dry-run.")
+    note = None if study.options.is_rehearsal else f"{MEMORY_LABEL} {HOW}"
+    return plan | {"runs": runs, "gpu_memory_note": note}, paragraphs
+
+
+def _script_paragraphs(scripts: dict[Job, str]) -> Iterator[str]:
+    alike: dict[str, list[Job]] = {}
+    for job, script in scripts.items():
+        alike.setdefault(re.sub(r"#SBATCH --(job-name|dependency)=.*\n", "", script), []).append(job)
+    for first, *others in alike.values():
+        more = f", and but for its name and dependency, of {len(others)} more" if others else ""
+        yield f"The sbatch script of {first.name}{more}:\n{scripts[first].rstrip()}"
+
+
+def _memory_lines(jobs: Sequence[Job]) -> list[str]:
+    lines = []
+    for plan in (job.plan for job in jobs):
+        figures = "no estimate, as no model with these frames was counted"
+        if (found := estimate(plan)) is not None:
+            span = " to ".join(dict.fromkeys(f"{size:.1f}" for size in (found.low_gigabytes, found.high_gigabytes)))
+            figures = f"{span} GB ({found.parameters / 1e6:.0f}M parameters, micro-batch of {found.videos})"
+        model = f"{plan.backbone} {plan.method}, {plan.settings.frames} frames, {plan.settings.precision}"
+        lines.append(f"  {model + ':':<42} {figures}")
+    return list(dict.fromkeys(lines))

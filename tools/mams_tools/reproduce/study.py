@@ -10,11 +10,11 @@ from mams_core import ConfigError
 from mams_patches.backbone import describe_backbone
 from mams_patches.errors import UserError
 from mams_tools.reproduce.catalog import Table, Variant, catalog
-from mams_tools.reproduce.inputs import Source, find_source, find_weights, fingerprint_folders, given_checkouts
+from mams_tools.reproduce.inputs import LocalData, find_data, find_weights, fingerprint_folders, given_checkouts
 from mams_tools.reproduce.jobs import Job, harmless_settings, identity, routing_name
 from mams_tools.reproduce.options import Options
-from mams_tools.reproduce.running.resources import workers_that_fit
-from mams_tools.runs.planning import METHOD_FIELDS, Plan, Request, make_plan
+from mams_tools.reproduce.slurm import workers_that_fit
+from mams_tools.train.planning import METHOD_FIELDS, Plan, Request, make_plan
 
 _OF_GLANCE = ("coverage", "glance_selection")
 _OF_SIGNIFICANCE = ("epsilon", "small_share", "adaptive")
@@ -32,7 +32,7 @@ class Experiment:
     backbone: str
     variant: str
     label: str
-    source: Source
+    data: LocalData
     paper: dict[str, float]
     """Empty for a control, and in a rehearsal."""
     jobs: dict[float, list[Job]]
@@ -60,7 +60,7 @@ class Study:
     def __init__(self, options: Options) -> None:
         self.options = options
         self._jobs: dict[str, Job] = {}
-        self._source = functools.cache(functools.partial(find_source, options))
+        self._data = functools.cache(functools.partial(find_data, options))
         self._weights = functools.cache(functools.partial(find_weights, options))
         self._folders = functools.cache(functools.partial(fingerprint_folders, options))
         rows = {number: self._rows(catalog().tables[number]) for number in options.tables}
@@ -93,14 +93,14 @@ class Study:
 
     def _experiment(self, table: int, backbone: str, dataset: str, name: str, paper: dict[str, float]) -> Experiment:
         entry, variant = catalog().backbones[backbone], catalog().variants[name]
-        source = self._source(backbone, dataset)
+        data = self._data(backbone, dataset)
         method = variant.method or entry.method
         own = variant.settings | variant.by_backbone.get(backbone, {})
-        main, _ = self._plan(backbone, entry.method, source, variant, {}) if variant.control else (None, {})
+        main, _ = self._plan(backbone, entry.method, data, variant, {}) if variant.control else (None, {})
         if main and variant.takes_small_frames:
             own["frames"] = _small_frames(main)
         share = main.mams.small_share if main and main.mams and variant.routes_by_share else None
-        plan, settings = self._plan(backbone, method, source, variant, own)
+        plan, settings = self._plan(backbone, method, data, variant, own)
 
         if self._fits_workers(plan):
             settings["workers"] = workers_that_fit(plan.settings, self.options.sbatch or {})
@@ -110,27 +110,27 @@ class Study:
             rate = plan.settings.learning_rate if factor == 1 else float(f"{plan.settings.learning_rate * factor:.6g}")
             changed = settings if factor == 1 else settings | {"learning_rate": rate}
             stem = f"{backbone}-{dataset}-{method if variant.routes_at_random else re.sub(r'[, ]+', '-', name)}"
-            jobs[rate] = [self._job(stem, plan, changed, source, seed) for seed in range(self.options.seeds)]
+            jobs[rate] = [self._job(stem, plan, changed, data, seed) for seed in range(self.options.seeds)]
         label = variant.label.format(backbone=entry.label, frames=plan.settings.frames, share=share)
-        experiment = Experiment(backbone, name, label, source, paper, jobs, share)
+        experiment = Experiment(backbone, name, label, data, paper, jobs, share)
 
         modules = plan.mams.module_names if plan.mams and variant.routes_at_random else ()
         for job in experiment.all_jobs:
             job.tables.add(table)
             job.timed |= catalog().tables[table].kind == "timing"
-            job.captions |= {(source.split, module) for module in (routing_name(share), *modules)}
+            job.captions |= {(data.split, module) for module in (routing_name(share), *modules)}
             job.captions |= {("val", "auto")} if len(jobs) > 1 else set()
         return experiment
 
     def _plan(
-        self, backbone: str, method: str, source: Source, variant: Variant, own: dict[str, Any]
+        self, backbone: str, method: str, data: LocalData, variant: Variant, own: dict[str, Any]
     ) -> tuple[Plan, dict[str, Any]]:
         """The user's settings override ours, but not those that make the row what it is."""
         entry, options = catalog().backbones[backbone], self.options
-        settings = dict(entry.generated) if source.is_generated else {}
+        settings = dict(entry.generated) if data.is_generated else {}
         if not options.is_rehearsal:
-            settings = {"dataset": source.dataset} | entry.paper | variant.paper
-        elif source.split == "val":
+            settings = {"dataset": data.dataset} | entry.paper | variant.paper
+        elif data.split == "val":
             settings["checkpoint"] = "best"  # As at paper size, so that the rehearsal takes the same path.
         ignored = _UNUSED_SETTINGS.get(method, _OF_GLANCE)
         settings |= {key: value for key, value in options.settings_for(backbone).items() if key not in ignored} | own
@@ -145,14 +145,14 @@ class Study:
         is_free = "workers" in harmless_settings(plan.settings) - self.options.settings_for(plan.backbone).keys()
         return self.options.sbatch is not None and plan.settings.workers > 0 and is_free
 
-    def _job(self, stem: str, like: Plan, settings: dict[str, Any], source: Source, seed: int) -> Job:
+    def _job(self, stem: str, like: Plan, settings: dict[str, Any], data: LocalData, seed: int) -> Job:
         plan = make_plan(Request(Path(), None, like.backbone, like.method, like.size, seed, settings=settings))
         weights, out = self._weights(plan.backbone), self.options.out
-        key = identity(plan, source, weights, self._folders(plan.backbone))
+        key = identity(plan, data, weights, self._folders(plan.backbone))
         if key not in self._jobs:
             # Two rows can come to the same configuration, and the run keeps the name of the one that came first.
             name = next((path.name for path in (out / "runs").glob(f"*-{key}")), f"{stem}-seed{seed}-{key}")
-            self._jobs[key] = Job(out, name, plan, settings, source, weights, self._checkouts.get(plan.backbone))
+            self._jobs[key] = Job(out, name, plan, settings, data, weights, self._checkouts.get(plan.backbone))
         return self._jobs[key]
 
 

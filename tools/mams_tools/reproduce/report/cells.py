@@ -10,11 +10,11 @@ import numpy as np
 from mams_patches.files import read_record
 from mams_patches.scoring import METRICS
 from mams_patches.scoring.scores import interval
+from mams_tools.evaluate.evaluation import mean_frames, small_share
 from mams_tools.reproduce import timing
 from mams_tools.reproduce.catalog import catalog
 from mams_tools.reproduce.report.outcomes import Outcome
 from mams_tools.reproduce.study import Experiment
-from mams_tools.runs.evaluation import mean_frames, small_share
 
 TIMES = ("time_small", "time_large", "videos_small", "videos_large", "total_time")
 
@@ -51,11 +51,11 @@ class Result:
 
 def table_results(number: int, rows: Sequence[Experiment], outcomes: Mapping[Experiment, Outcome]) -> list[Result]:
     table = catalog().tables[number]
-    baselines = {(row.backbone, row.source.dataset): outcomes[row] for row in rows if row.variant == table.baseline}
+    baselines = {(row.backbone, row.data.dataset): outcomes[row] for row in rows if row.variant == table.baseline}
     make_cells = _timing_cells if table.kind == "timing" else _score_cells
     results = []
     for row in rows:
-        baseline = None if row.variant == table.baseline else baselines[row.backbone, row.source.dataset]
+        baseline = None if row.variant == table.baseline else baselines[row.backbone, row.data.dataset]
         cells = [replace(cell, paper=_paper(row, cell)) for cell in make_cells(row, outcomes[row], baseline)]
         results.append(Result(row, outcomes[row], baseline, cells))
     return results

@@ -59,7 +59,7 @@ def frames_plot(results: Sequence[Result], options: Options) -> Figure:
 def fewer_frames_section(table: Table, results: Sequence[Result], options: Options) -> tuple[Section, list[Contest]]:
     """The section shows the widest wins of the fewer frames. The list has all of them."""
     assert table.figure is not None
-    rows = {each.experiment.variant: each for each in results if each.experiment.source.dataset == table.figure.dataset}
+    rows = {each.experiment.variant: each for each in results if each.experiment.data.dataset == table.figure.dataset}
     pair = rows[table.figure.variant], rows[table.baseline]
     fewer, more = (f"{result.experiment.plan.settings.frames} frames" for result in pair)
     contests = _contests(*pair)
@@ -101,7 +101,7 @@ def _contests(fewer: Result, more: Result) -> list[Contest]:
             captions[0][clip.id],
             captions[1][clip.id],
         )
-        for clip in read_manifest(fewer.experiment.source.manifest)
+        for clip in read_manifest(fewer.experiment.data.manifest)
         if all(clip.id in by_id for side in ciders for by_id in side)
     ]
 

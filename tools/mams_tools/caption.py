@@ -7,11 +7,10 @@ import typer
 
 from mams_patches.errors import UserError
 from mams_patches.models.options import Loading, Routing, Wording
-from mams_tools.captions import options as cuts
+from mams_tools import options
 from mams_tools.captions.formats import FORMATS
 from mams_tools.captions.job import Job, run_job
 from mams_tools.captions.out_file import format_of
-from mams_tools.commands import options
 from mams_tools.output import JsonFlag
 
 
@@ -26,11 +25,11 @@ def caption(
     sidecar: Annotated[Literal["txt", "srt", "vtt"] | None, typer.Option(help="Write beside each video.")] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace existing captions.")] = False,
     prefix: Annotated[str | None, typer.Option(metavar="TEXT", help="Put this before each caption.")] = None,
-    segments: cuts.SegmentsOption = None,
-    start: cuts.StartOption = None,
-    end: cuts.EndOption = None,
-    min_length: cuts.MinLengthOption = None,
-    max_length: cuts.MaxLengthOption = None,
+    segments: options.SegmentsOption = None,
+    start: options.StartOption = None,
+    end: options.EndOption = None,
+    min_length: options.MinLengthOption = None,
+    max_length: options.MaxLengthOption = None,
     shard: Annotated[str | None, typer.Option(metavar="I/N", help="Take only the I-th of N shares, from 1.")] = None,
     nproc: Annotated[int, typer.Option(min=1, help="Ranks to share the videos between; one for each GPU.")] = 1,
     detail: options.DetailOption = None,
@@ -62,7 +61,7 @@ def caption(
         Loading(device, precision, glance, checkout, decoder, options.parse_assignments(assignments)),
         Wording(detail, prompt, max_tokens, beams),
         Routing(module, small_share, budget),
-        cuts.cutting_of(segments, start, end, min_length, max_length),
+        options.cutting_of(segments, start, end, min_length, max_length),
         out=out,
         sidecar=sidecar,
         overwrite=overwrite,

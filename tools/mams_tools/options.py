@@ -6,10 +6,11 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from mams_patches.data.fields import parse_seconds
+from mams_patches.data.segments import Cutting
 from mams_patches.errors import UserError
 from mams_patches.models.options import Decoder, Detail, Precision
 from mams_patches.runs.layout import is_run
-from mams_patches.runs.settings import parse_value
 
 ModelOption = Annotated[
     str | None,
@@ -55,6 +56,13 @@ TokenizerOption = Annotated[
 RanksOption = Annotated[int, typer.Option(min=1, help="Ranks to share the videos between.")]
 
 _LIST_SUFFIXES = (".jsonl", ".json", ".csv", ".tsv")
+SegmentsOption = Annotated[
+    str | None, typer.Option(metavar="scenes|SECONDS", help="Caption each shot, or each so many seconds.")
+]
+StartOption = Annotated[str | None, typer.Option(metavar="T", help="Start here, in seconds or as h:mm:ss.")]
+EndOption = Annotated[str | None, typer.Option(metavar="T", help="End here.")]
+MinLengthOption = Annotated[float | None, typer.Option(metavar="SECONDS", help="The shortest scene. Default: 1.")]
+MaxLengthOption = Annotated[float | None, typer.Option(metavar="SECONDS", help="The longest scene. Default: 30.")]
 
 
 def model_and_videos(paths: Sequence[Path] | None, model: str | None) -> tuple[str | None, list[Path]]:
@@ -78,10 +86,24 @@ def model_and_rest(paths: Sequence[Path] | None, model: str | None) -> tuple[str
 
 
 def parse_assignments(assignments: Sequence[str] | None) -> dict[str, Any]:
+    if not assignments:
+        return {}
+    from mams_patches.runs.settings import parse_value  # A default caption loads nothing of runs.
+
     settings = {}
-    for assignment in assignments or ():
+    for assignment in assignments:
         key, equals, value = assignment.partition("=")
         if not equals or not key.strip():
             raise UserError(f"--set takes KEY=VALUE, not {assignment!r}")
         settings[key.strip().replace("-", "_")] = parse_value(value.strip())
     return settings
+
+
+def cutting_of(
+    segments: str | None, start: str | None, end: str | None, min_length: float | None, max_length: float | None
+) -> Cutting:
+    try:
+        length: Any = segments if segments == "scenes" else parse_seconds(segments, "--segments")
+    except UserError:
+        length = segments  # `Cutting` says what it takes.
+    return Cutting(length, parse_seconds(start, "--start"), parse_seconds(end, "--end"), min_length, max_length)

@@ -24,7 +24,7 @@ import torch
 from mams_patches import ranks
 from mams_patches.errors import TrainingError, UserError, exit_status, one_line
 from mams_patches.files import atomic_path
-from mams_tools.output import configure_logging
+from mams_patches.logs import configure_logging
 
 T = TypeVar("T")
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)

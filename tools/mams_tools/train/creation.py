@@ -20,7 +20,7 @@ from mams_patches.runs.layout import RECORD, is_run
 from mams_patches.runs.settings import TrainSettings
 from mams_patches.scoring.scores import FEWEST_VIDEOS_FOR_CIDER
 from mams_patches.series.checkouts import upstream, upstream_names
-from mams_tools.runs.planning import Plan, Request
+from mams_tools.train.planning import Plan, Request
 
 log = logging.getLogger(__name__)
 _PACKAGES = ("mams", "torch", "transformers", "numpy", "av", "safetensors", "deepspeed", "fairscale")

@@ -11,7 +11,7 @@ import typer
 
 from mams_patches.data.text_files import TextFile
 from mams_patches.errors import UserError
-from mams_tools.commands.options import parse_assignments
+from mams_tools.options import parse_assignments
 
 _RIVALS = (("out", "sidecar"), ("module", "budget", "small-share"))
 

@@ -1,24 +1,90 @@
-"""Captioning the same decoded input in several ways, taking turns."""
+"""A model with random weights: captioning the same decoded input in several ways, taking turns, and a training step."""
 
+import functools
 import logging
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from mams_core import Batch, Glance, Mams, MamsConfig, without_dropout
+from mams_patches import ranks
+from mams_patches.backbone import load_backbone
 from mams_patches.hooks import Hooks
 from mams_patches.models.captioner import TrainedCaptioner
-from mams_tools.bench.meters import TensorMemory, counted, flop_counter, spread, timed
+from mams_patches.models.options import Loading
+from mams_patches.models.precision import choose_device, computing_in, run_precision
+from mams_patches.sources import checkout_for
+from mams_patches.training.engines import check_engine
+from mams_patches.training.engines.native import autocast
+from mams_tools.bench.meters import TensorMemory, counted, flop_counter, hardware, spread, timed
+from mams_tools.train.creation import create_run
+from mams_tools.train.planning import Request, make_plan
 
 log = logging.getLogger(__name__)
+_TRAINING_VIDEOS = 2  # the fewest that can be routed half and half
 VARIANTS = {"upstream": None, "fast": None, "fast-large": "large", "fast-small": "small", "glance-small": "small"}
 """Each one's module, to which the router sends every video once it has scored it. None leaves the router out."""
 _BRIEF = ("upstream", "fast", "glance-small")
 Meter = Callable[[dict[str, float], str], AbstractContextManager[None]]
+
+
+def run_bench(
+    name: str,
+    size: str,
+    videos: int,
+    repeats: int,
+    with_training: bool,
+    settings: Mapping[str, Any],
+    checkout: Path | None,
+    brief: bool = False,
+) -> dict[str, Any]:
+    """The setting `precision` holds for captioning too. Without it, each is as the recipe's run would have it."""
+    backbone, patched = load_backbone(name), checkout_for(name, checkout)
+    asked = settings.get("precision", "auto")
+    if asked == "int8":  # Nothing trains in it.
+        backbone.settings_of(Loading(precision=asked), name)
+        settings = {key: value for key, value in settings.items() if key != "precision"}
+    count = max(videos, _TRAINING_VIDEOS)
+    fixed = {
+        "from_scratch": True,
+        "cache_frames": False,
+        "eval_batch_size": count,
+        "small_share": 0.5,
+        "history": count,
+    }
+    chosen = {**(backbone.bench_settings if size == "paper" else {}), **fixed, **settings}
+    with tempfile.TemporaryDirectory() as temporary:
+        folder, random = Path(temporary), np.random.default_rng(0)
+        request = Request(folder / "run", folder / "no-manifest", name, "mams", size, settings=chosen)
+        plan = make_plan(request)
+        check_engine(plan.settings)
+        device, trained = choose_device("auto"), plan.settings.precision
+        precision = run_precision(asked, trained, device)
+        clips = [backbone.bench_clip(plan.settings, folder / f"clip{index}", random) for index in range(count)]
+        run = create_run(request, plan, clips, data_digest="")
+        ranks.start_process_group()
+        with backbone.open(run, patched) as captioner:
+            mams = captioner.mams
+            assert mams is not None
+            captioner.autocast = functools.partial(computing_in, precision, device)
+            captioner.fix_length(backbone.bench_steps)
+            result = compare_captioning(captioner, mams, next(iter(captioner.load(clips[:videos]))), repeats, brief)
+            result["training_step"] = None
+            if with_training:
+                captioner.fast = False
+                loaded = next(iter(captioner.load(clips, with_captions=True)))
+                step = compare_training(captioner, mams, loaded, repeats, trained)
+                result["training_step"] = step | {"videos": count, "precision": trained}
+    conditions = {"backbone": name, "size": size, "frames": plan.settings.frames, "videos": videos, "repeats": repeats}
+    conditions |= {"precision": precision, "weights": "random", "fixed_steps": backbone.bench_steps}
+    return {**conditions, "hardware": hardware(), **result}
 
 
 def caption(
@@ -51,7 +117,9 @@ def _metered(meter: AbstractContextManager[None], encode: Callable[..., Batch], 
         return encode(*chosen)
 
 
-def compare(captioner: TrainedCaptioner, mams: Mams, loaded: Any, repeats: int, brief: bool) -> dict[str, Any]:
+def compare_captioning(
+    captioner: TrainedCaptioner, mams: Mams, loaded: Any, repeats: int, brief: bool
+) -> dict[str, Any]:
     """`brief` runs only what the two speed-ups need, and upstream only in the timed rounds."""
     glancing = Mams(captioner.adapter, MamsConfig.for_method("mams-glance", small_frames=mams.config.small_frames))
     ways = {
@@ -98,4 +166,38 @@ def _ratios(variants: dict[str, dict[str, Any]], timings: dict[str, list[dict[st
         "routing_overhead": large["flops"] / fast["flops"] - 1 if large else None,
         "routing_time_overhead": spread(routing) if routing else None,
         "captions_equal": upstream["captions"] == fast["captions"] == (large or fast)["captions"],
+    }
+
+
+def compare_training(
+    captioner: TrainedCaptioner, mams: Mams, loaded: Any, repeats: int, precision: str
+) -> dict[str, Any]:
+    """A step of the baseline against one of MAMS that sends half of the batch to the small module.
+
+    It is forward, backward and a fused AdamW update, at a rate of 0 so that every round has the same weights.
+    """
+    model = captioner.model.train()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.0, fused=True)
+    scaler = torch.GradScaler(ranks.device().type, enabled=precision == "fp16")
+    small: list[float] = []
+    mams.register_forward_hook(lambda _, __, losses: small.append(1 - losses.trained[:, -1].float().mean().item()))
+    rounds: list[dict[str, float]] = []
+    for repeat in range(repeats + 1):
+        log.info("training step: %s", f"round {repeat} of {repeats}" if repeat else "warming up")
+        rounds.append({})
+        for method in ("baseline", "mams"):
+            with Hooks() as hooks:
+                if method == "baseline":
+                    hooks.replace(model, "mams", None)
+                with timed(rounds[-1], method):
+                    with autocast(precision):
+                        loss = captioner.loss(loaded)
+                    scaler.scale(loss).backward()
+                    scaler.step(optimizer)
+                    scaler.update()
+                    optimizer.zero_grad()
+    return {
+        "seconds": {method: spread([each[method] for each in rounds[1:]]) for method in rounds[0]},
+        "ratio": spread([each["mams"] / each["baseline"] for each in rounds[1:]]),
+        "small_share": sum(small) / len(small),
     }

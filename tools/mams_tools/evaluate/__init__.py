@@ -9,7 +9,7 @@ import typer
 
 from mams_patches.errors import UserError
 from mams_patches.models.options import Loading, Routing, Wording
-from mams_tools.commands import options
+from mams_tools import options
 from mams_tools.output import JsonFlag, emit
 
 
@@ -46,7 +46,7 @@ def evaluate(
         raise UserError(f"{run} is not a run: it has no run.json. Give a model as --model, and a manifest as --data")
     with contextlib.redirect_stdout(sys.stderr):
         from mams_patches.sources import find_source
-        from mams_tools.runs import evaluation
+        from mams_tools.evaluate import evaluation
 
         result = evaluation.evaluate(
             find_source(name, Loading(device, precision, glance, checkout, decoder, settings=settings)),

@@ -1,22 +1,30 @@
-"""Submitting jobs to Slurm through submitit, one for each run."""
+"""Submitting a Slurm job for each run, with `--sbatch` over defaults that an ordinary GPU node can meet."""
 
 import getpass
 import logging
+import re
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mams_patches.errors import UserError
 from mams_patches.hooks import is_installed
-from mams_tools.reproduce.fingerprints import fingerprint
+from mams_patches.runs.settings import TrainSettings
+from mams_tools.reproduce.inputs import fingerprint
 from mams_tools.reproduce.jobs import Job
-from mams_tools.reproduce.running.processes import JobProcess, stop_all
-from mams_tools.reproduce.running.resources import Sbatch, requests, seconds_of_warning
+from mams_tools.reproduce.running import JobProcess, stop_all
 
 log = logging.getLogger(__name__)
 _MOST_TIMEOUTS = 30
 _SHARE_TO_SAVE = 0.9  # of the warning. The rest is for requeueing, which must happen even if saving hangs.
+Sbatch = Mapping[str, str | bool]
+_MINUTES = 24 * 60
+_CORES_A_RANK = 4
+_GIGABYTES_A_RANK = {"paper": 30, "tiny": 4}  # Slurm keeps a little of a node that has 32 for each GPU.
+_SECONDS_OF_WARNING = 480  # submitit takes a signal that comes over ten minutes early for a preemption.
+_OURS = ("job-name", "output", "error", "nodes", "ntasks", "ntasks-per-node", "array")
+_COUNTS = {"time": "minutes", "signal": "seconds", "cpus-per-task": "cores", "cpus-per-gpu": "cores"}
 
 
 class _Task:
@@ -115,3 +123,48 @@ def _queue() -> dict[str, str]:
     if done.returncode:
         raise UserError(f"squeue failed, so nothing was submitted: {done.stderr.strip()}")
     return {name: number for number, _, name in (line.strip().partition(" ") for line in done.stdout.splitlines())}
+
+
+def parse_sbatch(given: Sequence[str]) -> dict[str, str | bool]:
+    options: dict[str, str | bool] = {}
+    for text in given:
+        if not (match := re.fullmatch(r"(?:--)?([a-z][a-z_-]*)(?:=([^\x00-\x1f]*))?", text)):
+            raise UserError(f"--sbatch takes a long option of sbatch on one line, such as partition=gpu, not {text!r}")
+        name, value = match[1].replace("_", "-"), match[2]
+        if name in _OURS:
+            raise UserError(f"mams sets sbatch's {name} itself; leave out --sbatch {name}")
+        is_dropped = name.startswith("cpus") and value == ""
+        if name in _COUNTS and not is_dropped and not re.fullmatch(r"[1-9][0-9]{0,8}", value or ""):
+            raise UserError(f"--sbatch {name} takes whole {_COUNTS[name]}, such as {name}=60, not {value!r}")
+        options[name] = True if value is None else value
+    if seconds_of_warning(options) >= (minutes := int(options.get("time", _MINUTES))) * 60:
+        raise UserError(f"--sbatch signal={options['signal']} leaves none of a job's {minutes} minutes; lower it")
+    return options
+
+
+def seconds_of_warning(options: Sbatch) -> int:
+    """How long before its time limit a job is told to save."""
+    return int(options.get("signal", min(_SECONDS_OF_WARNING, int(options.get("time", _MINUTES)) * 60 // 2)))
+
+
+def workers_that_fit(settings: TrainSettings, options: Sbatch) -> int:
+    """At most the recipe's. A rank keeps one of its cores for itself."""
+    cores = int(options.get("cpus-per-gpu") or _CORES_A_RANK)
+    if total := options.get("cpus-per-task"):
+        cores = int(total) // settings.nproc
+    return min(settings.workers, max(cores - 1, 0))
+
+
+def requests(settings: TrainSettings, size: str, options: Sbatch) -> dict[str, str | bool]:
+    """sbatch refuses two ways of asking for one thing, so a default gives way to any of the user's."""
+    asked: dict[str, str | bool] = {"time": str(_MINUTES)}
+    if not options.get("cpus-per-gpu"):
+        asked["cpus-per-task"] = str(settings.nproc * (settings.workers + 1))
+    if not (options.get("mem-per-cpu") or options.get("mem-per-gpu")):
+        asked["mem"] = f"{settings.nproc * _GIGABYTES_A_RANK[size]}G"
+    names_gpus = "gpu" in str(options.get("gres")) or any(name.startswith("gpus") for name in options)
+    if size == "paper" and not names_gpus:
+        asked["gpus-per-node"] = str(settings.nproc)
+    if "no-requeue" not in options:
+        asked["requeue"] = True  # Some clusters do not allow it unless asked.
+    return {name: value for name, value in (asked | dict(options)).items() if value != "" and name != "signal"}

@@ -13,7 +13,7 @@ import typer
 from mams_patches.errors import printable
 from mams_patches.runs.meanings import meanings
 from mams_patches.runs.settings import EngineSettings, TrainSettings, format_value
-from mams_tools.commands import options
+from mams_tools import options
 from mams_tools.output import JsonFlag, emit
 
 _COLUMN = 32
@@ -29,7 +29,7 @@ def settings(
     """List what --set takes, with each default and meaning."""
     given = options.parse_assignments(assignments)
     with contextlib.redirect_stdout(sys.stderr):
-        from mams_tools.runs.planning import Request, make_plan
+        from mams_tools.train.planning import Request, make_plan
 
         plan = make_plan(Request(Path(), backbone=backbone, method=method, size=size, settings=given))
     meant = meanings(type(plan.settings))

@@ -1,30 +1,35 @@
-"""`mams train`."""
+"""Starting or resuming a run, and the dry run that makes the same checks."""
 
 import logging
+import os
 import shutil
+import tempfile
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from mams_patches import ranks
 from mams_patches.backbone import load_backbone
-from mams_patches.data.manifest import Clip, read_manifest
+from mams_patches.data.manifest import Clip, digest, read_manifest, split_of
 from mams_patches.errors import UserError, memory_cure
 from mams_patches.files import failures_at
+from mams_patches.launch import check_rank_count, run_on_ranks
+from mams_patches.models.hub import NotDownloaded, without_downloads
 from mams_patches.models.source import without
 from mams_patches.runs import checkpoints
-from mams_patches.runs.checkpoints import is_finished
+from mams_patches.runs.checkpoints import is_finished, list_checkpoints
 from mams_patches.runs.folder import Run, open_run
 from mams_patches.runs.layout import is_run
 from mams_patches.runs.settings import TrainSettings
+from mams_patches.series.checkouts import find_checkout, upstream_names
+from mams_patches.series.patching import patch_status
 from mams_patches.sources import checkout_for
 from mams_patches.training.engines import check_engine
 from mams_patches.training.run_trainer import RunTrainer, updates_per_epoch
-from mams_tools.runs import data
-from mams_tools.runs.creation import create_run, require_unused
-from mams_tools.runs.launch import check_rank_count, run_on_ranks
-from mams_tools.runs.planning import Request, check_same_run, make_plan, retuned
-from mams_tools.runs.update_check import require_right_update
+from mams_tools.train.creation import create_run, require_unused
+from mams_tools.train.planning import Plan, Request, check_same_run, make_plan, retuned
+from mams_tools.train.update_check import require_right_update
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +59,7 @@ def train(request: Request) -> dict[str, Any]:
         check_engine(plan.settings)
         checkout = checkout_for(plan.backbone, request.checkout)
         train_clips, val_clips = usable_clips(plan.backbone, plan.settings, request.data)
-        run = stored = create_run(request, plan, train_clips, data.digest([*train_clips, *val_clips]))
+        run = stored = create_run(request, plan, train_clips, digest([*train_clips, *val_clips]))
     with failures_at(run.folder), stored.locked():
         if run != stored:
             run.save()
@@ -73,9 +78,9 @@ def usable_clips(name: str, settings: TrainSettings, manifest: Path) -> tuple[li
     """The clips to train on, and those that choose the checkpoint. Training never reads the test split."""
     check_rank_count(settings.nproc)
     backbone, clips = load_backbone(name), read_manifest(manifest)
-    splits = [data.split_of(clips, "train"), []]
+    splits = [split_of(clips, "train"), []]
     if settings.checkpoint == "best":
-        splits[1] = data.split_of(clips, "val", " to choose the checkpoint on; add some, or --set checkpoint=last")
+        splits[1] = split_of(clips, "val", " to choose the checkpoint on; add some, or --set checkpoint=last")
     for clip in (clip for split in splits for clip in split if not clip.captions):
         raise UserError(f"{manifest}: {clip.split} clip {clip.id} has no captions; add some, or remove it")
     train_clips, val_clips = (without(backbone.unreadable(settings, each, settings.skip_bad), each) for each in splits)
@@ -84,7 +89,7 @@ def usable_clips(name: str, settings: TrainSettings, manifest: Path) -> tuple[li
 
 
 def require_same_clips(run: Run, manifest: Path, clips: Sequence[Clip]) -> None:
-    if data.digest(clips) != run.data_digest:
+    if digest(clips) != run.data_digest:
         raise UserError(f"{manifest} no longer gives the clips that {run.folder} began on; restore it to resume")
 
 
@@ -135,3 +140,81 @@ def _summary(run: Run) -> dict[str, Any]:
         "checkpoint": str(chosen.folder),
         "val_score": chosen.val_score,
     }
+
+
+def preview(request: Request) -> dict[str, Any]:
+    """Refuse what `train` would refuse before it builds the model, and say what it would do."""
+    run = retuned(request, open_run(request.out)) if request.resume and is_run(request.out) else None
+    plan, manifest = _resumed_plan(request, run) if run else _new_plan(request)
+    load_backbone(plan.backbone)
+    check_engine(plan.settings)
+    if plan.size == "paper":
+        ranks.check_gpu_for_paper_size()
+    checkout = _checked_checkout(plan.backbone, request.checkout)
+    train, val = usable_clips(plan.backbone, plan.settings.model_copy(update={"cache_frames": False}), manifest)
+    per_epoch = updates_per_epoch(plan.settings, train)
+    if run:
+        require_same_clips(run, manifest, [*train, *val])
+    saved = list_checkpoints(run) if run else []
+    settings, weights, unchecked = (run.settings, run.weights, None) if run else _fitted(request, plan, train, val)
+    if saved:
+        weights = str(saved[-1].weights)
+    origin = f"{weights}, from the Hugging Face hub" if weights and not Path(weights).is_absolute() else weights
+    return {
+        "dry_run": True,
+        "run": str(request.out.resolve()),
+        **{name: getattr(plan, name) for name in ("backbone", "method", "size", "seed")},
+        "weights": weights,
+        "weights_from": origin or "random",
+        "checkout": checkout,
+        "manifest": str(manifest.resolve()),
+        "train_clips": len(train),
+        "val_clips": len(val),
+        "sample_unit": plan.settings.sample_unit,
+        "steps": plan.settings.steps or plan.settings.epochs * per_epoch,
+        "steps_per_epoch": per_epoch,
+        "steps_done": saved[-1].step if saved else 0,
+        "accumulation": plan.settings.accumulation,
+        "settings": settings,
+        "mams": plan.mams and asdict(plan.mams),
+        "unchecked": unchecked,
+    }
+
+
+def _new_plan(request: Request) -> tuple[Plan, Path]:
+    require_unused(request.out)
+    if request.data is None:
+        raise UserError("a new run needs --data MANIFEST; `mams prepare` makes one")
+    above = next(folder for folder in request.out.resolve().parents if folder.exists())
+    if not (above.is_dir() and os.access(above, os.W_OK | os.X_OK)):
+        raise UserError(f"{above} is not a folder that you can write to; choose another --out")
+    return make_plan(request), request.data
+
+
+def _resumed_plan(request: Request, run: Run) -> tuple[Plan, Path]:
+    check_same_run(request, run)
+    settings = load_backbone(run.backbone).settings(run)
+    return Plan(run.backbone, run.method, run.size, run.seed, settings, run.mams, None), request.data or run.manifest()
+
+
+def _checked_checkout(backbone: str, explicit: Path | None) -> Path | None:
+    if backbone not in upstream_names():
+        return checkout_for(backbone, explicit)
+    found = patch_status(backbone, find_checkout(backbone, explicit))
+    found.require_patchable()
+    return found.checkout
+
+
+def _fitted(
+    request: Request, plan: Plan, train: Sequence[Clip], val: Sequence[Clip]
+) -> tuple[dict[str, Any], str | None, str | None]:
+    """The settings as the weights and clips decide them, the weights, and a model that was missing for that."""
+    try:
+        with tempfile.TemporaryDirectory() as scratch, without_downloads():
+            draft = create_run(replace(request, out=Path(scratch, "run")), plan, train, digest([*train, *val]))
+        return draft.settings, draft.weights, None
+    except NotDownloaded as missing:
+        weights = request.weights or load_backbone(plan.backbone).default_weights(plan.settings)
+        if weights is not None and Path(weights).exists():
+            weights = str(Path(weights).resolve())
+        return plan.settings.model_dump(mode="json"), weights, str(missing)

@@ -1,4 +1,4 @@
-"""`mams evaluate`."""
+"""Captioning and scoring a split, and the files that keep both."""
 
 import hashlib
 import json
@@ -8,17 +8,16 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from mams_patches.data.manifest import Clip, read_manifest
+from mams_patches.data.manifest import Clip, digest, read_manifest, split_of
 from mams_patches.errors import UserError
 from mams_patches.files import read_record, write_json, write_json_lines
+from mams_patches.launch import check_rank_count, run_on_ranks
 from mams_patches.models.captioning import Prediction, predict
 from mams_patches.models.options import Routing, Wording, changed
 from mams_patches.models.source import Pretrained, Source
 from mams_patches.runs.folder import Run
 from mams_patches.scoring import METRICS, score
 from mams_patches.sources import RunSource
-from mams_tools.runs import data
-from mams_tools.runs.launch import check_rank_count, run_on_ranks
 
 log = logging.getLogger(__name__)
 METRICS_FORMAT = 1
@@ -58,7 +57,7 @@ def split_clips(source: Source, split: str, manifest: Path | None, skip_bad: boo
         if run is None:
             raise UserError(f"{source.name} has no data of its own; give a manifest with --data")
         manifest = run.manifest()
-    clips = data.split_of(read_manifest(manifest), split, "; choose one with --split")
+    clips = split_of(read_manifest(manifest), split, "; choose one with --split")
     usable = source.readable(clips, skip_bad)
     if isinstance(source, Pretrained) and not skip_bad:
         source.decode_each(usable, skip_bad)  # A score needs every clip, so a bad one should not show only at the end.
@@ -142,7 +141,7 @@ def scored_digest(captions: Mapping[str, str], references: Mapping[str, Sequence
 def data_name(run: Run | None, split: str, manifest: Path | None, clips: Sequence[Clip]) -> str:
     """The name of a run's results on these clips, under its default options."""
     own_manifests = {(run.folder / place).resolve() for place in run.manifests} if run else set()
-    return split if manifest is None or manifest.resolve() in own_manifests else f"{split}-{data.digest(clips)[:8]}"
+    return split if manifest is None or manifest.resolve() in own_manifests else f"{split}-{digest(clips)[:8]}"
 
 
 def _result_name(
@@ -183,3 +182,36 @@ def _with_earlier_metrics(result: dict[str, Any], path: Path) -> dict[str, Any]:
     if any(earlier.get(key) != result[key] for key in ("step", "tokenizer", *same)):
         return result
     return result | {metric: earlier.get(metric) for metric in METRICS if result[metric] is None}
+
+
+def current_predictions(
+    run: Run, step: int, split: str, manifest: Path | None, clips: Sequence[Clip]
+) -> list[Prediction] | None:
+    """What `mams evaluate` stored, if it is of this checkpoint and these clips, and no input has changed since."""
+    manifest = manifest or run.manifest()
+    name = data_name(run, split, manifest, clips)
+    file = run.folder / "predictions" / f"{name}.jsonl"
+    inputs = [manifest, *(path for clip in clips for path in (clip.video, clip.features) if path and path.exists())]
+    try:
+        record, rows = json.loads((run.folder / "metrics" / f"{name}.json").read_bytes()), read_rows(file)
+        is_current = (
+            record["step"] == step
+            and record["scored"] == scored_digest(captions_of(rows), references_of(clips))
+            and all({"module", "frames"} <= row.keys() for row in rows)
+            and max(path.stat().st_mtime for path in inputs) <= file.stat().st_mtime
+        )
+    except (OSError, ValueError, KeyError, TypeError):  # absent, damaged, or too old to say what was scored
+        return None
+    return rows if is_current else None
+
+
+def read_rows(file: Path) -> list[Prediction]:
+    return [json.loads(line) for line in file.read_bytes().splitlines()]
+
+
+def captions_of(predictions: Sequence[Prediction]) -> dict[str, Any]:
+    return {row["id"]: row["caption"] for row in predictions}
+
+
+def references_of(clips: Sequence[Clip]) -> dict[str, Sequence[str]]:
+    return {clip.id: clip.captions for clip in clips}

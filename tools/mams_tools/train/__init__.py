@@ -9,7 +9,7 @@ import typer
 
 from mams_patches.errors import printable
 from mams_patches.runs.settings import format_value
-from mams_tools.commands import options
+from mams_tools import options
 from mams_tools.output import JsonFlag, emit
 
 
@@ -39,11 +39,11 @@ def train(
         key: value for key, value in given.items() if value is not None
     }
     with contextlib.redirect_stdout(sys.stderr):
-        from mams_tools.runs import preview, training
-        from mams_tools.runs.planning import Request
+        from mams_tools.train import training
+        from mams_tools.train.planning import Request
 
         request = Request(out, data, backbone, method, size, seed, weights, checkout, resume, settings, advises=True)
-        result = preview.preview(request) if dry_run else training.train(request)
+        result = training.preview(request) if dry_run else training.train(request)
     text = _plan_text(result) if dry_run else f"Trained {result['steps']} steps. Checkpoint: {result['checkpoint']}"
     emit(result, text, as_json)
 

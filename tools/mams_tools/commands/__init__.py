@@ -1,1 +1,0 @@
-"""One module per group of commands. They import torch only inside a command, to keep `--help` quick."""

@@ -1,1 +1,0 @@
-"""The commands for work on the paper and its backbones."""

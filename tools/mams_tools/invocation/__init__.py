@@ -1,1 +1,0 @@
-"""What every command shares: its place in `--help`, `--quiet` and `--config`."""

@@ -1,1 +1,0 @@
-"""Running the jobs, each in its own process, on this machine or through Slurm."""

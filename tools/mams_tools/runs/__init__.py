@@ -1,1 +1,0 @@
-"""Making, training and evaluating run folders, for any backbone."""
