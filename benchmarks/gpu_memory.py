@@ -15,8 +15,8 @@ import torch
 
 from mams_patches.data.manifest import write_manifest
 from mams_patches.logs import configure_logging
-from mams_patches.runs.folder import open_run
 from mams_patches.sources import RunSource
+from mams_patches.training.run import open_run
 from mams_tools.bench.meters import hardware
 from mams_tools.evaluate.evaluation import evaluate
 from mams_tools.reproduce.memory import estimate

@@ -17,8 +17,8 @@ from mams_patches.files import write_text
 from mams_patches.logs import configure_logging
 from mams_patches.models.options import Loading, Routing
 from mams_patches.models.source import Source
-from mams_patches.runs.folder import open_run
 from mams_patches.sources import RunSource, find_source
+from mams_patches.training.run import open_run
 from mams_tools.evaluate.evaluation import predict_clips
 from mams_tools.train.planning import Request
 from mams_tools.train.training import train

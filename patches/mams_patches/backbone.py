@@ -21,16 +21,15 @@ from mams_patches.data.video import Frames, Sample, Video, read_frames, write_vi
 from mams_patches.errors import UserError
 from mams_patches.files import cache_dir
 from mams_patches.hooks import is_installed
-from mams_patches.injection.saved import SavedModel
 from mams_patches.models.captioner import TrainedCaptioner
 from mams_patches.models.options import Loading
-from mams_patches.models.text.upstream import UpstreamText
+from mams_patches.models.text import UpstreamText
 from mams_patches.models.weights import load_exactly
-from mams_patches.runs.checksums import verify, verify_word_count
-from mams_patches.runs.folder import Run
-from mams_patches.runs.settings import TrainSettings
 from mams_patches.scoring.corpus import Tokenizer
+from mams_patches.training.run import Run, verify, verify_word_count
 from mams_patches.training.run_trainer import RunTrainer
+from mams_patches.training.settings import TrainSettings
+from mams_patches.upstream.saved import SavedModel
 
 SettingsT = TypeVar("SettingsT", bound=TrainSettings)
 BENCH_CAPTION = "a man in a red shirt slices an onion on a wooden board"

@@ -1,5 +1,7 @@
-"""Writing files so that a crash leaves the old one or the new one, never half of either."""
+"""Stored files: where they are, and writing them so that a crash leaves the old one or the new one, never half."""
 
+import functools
+import hashlib
 import json
 import os
 import shlex
@@ -9,6 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from mams_patches.errors import UserError
+
+# A run is told from any other folder here, where that needs neither torch nor the training code.
+RECORD = "run.json"
+CHECKPOINT_RECORD = "checkpoint.json"
+CACHE_LOCK = ".mams-in-use"
 
 
 @contextmanager
@@ -93,3 +100,42 @@ def can_write_in(folder: Path) -> bool:
         folder.mkdir(parents=True, exist_ok=True)
         return os.access(folder, os.W_OK | os.X_OK)
     return False
+
+
+def is_run(folder: Path) -> bool:
+    """Also of one that has lost its record, so that opening it can say so."""
+    with reading(folder):
+        return (folder / RECORD).is_file() or any(folder.glob(f"checkpoints/step-*/{CHECKPOINT_RECORD}"))
+
+
+def hold_cache() -> None:
+    """Until this process ends. Call it before looking for an entry that cannot be made again half way through a job."""
+    with suppress(OSError):  # A cache that cannot be written to may still be read.
+        _hold(cache_dir().resolve() / CACHE_LOCK)
+
+
+@functools.cache
+def _hold(lock: Path) -> None:
+    import fcntl
+
+    lock.parent.mkdir(parents=True, exist_ok=True)
+    fcntl.flock(os.open(lock, os.O_RDONLY | os.O_CREAT, 0o666), fcntl.LOCK_SH)
+
+
+@contextmanager
+def cache_if_idle() -> Iterator[bool]:
+    """Whether no job holds the cache. If none does, one that starts waits for the end of the block."""
+    import fcntl
+
+    with (cache_dir() / CACHE_LOCK).open("ab") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            is_idle = True
+        except BlockingIOError:
+            is_idle = False
+        yield is_idle
+
+
+def sha256(path: Path) -> str:
+    with reading(path), path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

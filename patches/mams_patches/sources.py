@@ -24,8 +24,7 @@ from mams_patches.data.prefetch import for_each_video
 from mams_patches.data.segments import Reel
 from mams_patches.data.video import Frames, Sample
 from mams_patches.errors import UserError, memory_cure
-from mams_patches.injection.flags import METHOD_FIELDS
-from mams_patches.injection.saved import SavedModel
+from mams_patches.files import RECORD, is_run
 from mams_patches.models.calibration import calibrate_stopped_run
 from mams_patches.models.captioner import Captioner, TrainedCaptioner
 from mams_patches.models.hub import model_folder, read_model_json
@@ -33,11 +32,13 @@ from mams_patches.models.options import Loading, Routing, Wording
 from mams_patches.models.precision import choose_device, computing_in, run_precision
 from mams_patches.models.source import Pretrained, Source
 from mams_patches.models.weights import load_exactly
-from mams_patches.runs.checkpoints import Checkpoint, chosen_checkpoint, is_finished
-from mams_patches.runs.folder import EXPORTED, Run, open_run
-from mams_patches.runs.layout import RECORD, is_run
-from mams_patches.runs.settings import EngineSettings
-from mams_patches.series.checkouts import patched_checkout, upstream_names
+from mams_patches.training.checkpoints import Checkpoint, chosen_checkpoint, is_finished
+from mams_patches.training.run import EXPORTED, Run, open_run
+from mams_patches.training.settings import EngineSettings
+from mams_patches.upstream.checkouts import upstream_names
+from mams_patches.upstream.flags import METHOD_FIELDS
+from mams_patches.upstream.patched_copy import patched_checkout
+from mams_patches.upstream.saved import SavedModel
 
 log = logging.getLogger(__name__)
 DEFAULT_BACKBONE = "smolvlm"

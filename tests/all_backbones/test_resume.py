@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from mams_patches.hooks import Hooks
-from mams_patches.runs.checkpoints import list_checkpoints
-from mams_patches.runs.folder import open_run
+from mams_patches.training.checkpoints import list_checkpoints
+from mams_patches.training.run import open_run
 from mams_patches.training.run_trainer import RunTrainer
 from mams_tools.train import training
 from support import backbones, crashing

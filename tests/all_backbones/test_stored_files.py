@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from mams_patches.data.manifest import read_manifest
-from mams_patches.runs.folder import open_run
+from mams_patches.training.run import open_run
 from support import backbones, faults
 from support.runs import assert_same_weights, killed, train, weights_of
 

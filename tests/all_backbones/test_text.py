@@ -3,7 +3,7 @@
 import pytest
 
 from mams_patches.backbone import load_backbone
-from mams_patches.models.text.tokenizing import read_tokenizer
+from mams_patches.models.text import read_tokenizer
 from mams_patches.swinbert.adapter import Caption
 from support.backbones import micro
 from support.captions import recaptioned

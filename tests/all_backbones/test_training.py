@@ -24,9 +24,9 @@ from mams_patches.models.calibration import calibrate
 from mams_patches.models.captioning import predict
 from mams_patches.models.options import Loading
 from mams_patches.models.weights import load_exactly
-from mams_patches.runs.checkpoints import chosen_checkpoint
-from mams_patches.runs.folder import open_run
 from mams_patches.sources import RunSource, checkout_for
+from mams_patches.training.checkpoints import chosen_checkpoint
+from mams_patches.training.run import open_run
 from mams_patches.training.run_trainer import RunTrainer
 from mams_tools.bench.meters import flop_counter
 from mams_tools.bench.random_weights import run_bench

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from mams_patches.data.video import Video, read_frames, sample_frames, streams
-from mams_patches.injection.stand_ins.decord import VideoReader
+from mams_patches.upstream.stand_ins import VideoReader
 from support.videos import IN_ORDER, REORDERED, encode, numbered, numbers
 
 MPEG2 = {"bf": "2", "qmax": "2", "g": "9", "sc_threshold": "1000000000"}

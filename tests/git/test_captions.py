@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from mams_patches.data.manifest import read_manifest
-from mams_patches.models.text.tokenizing import read_tokenizer
+from mams_patches.models.text import read_tokenizer
 from support.backbones import micro
 from support.captions import recaptioned
 from support.data import CAPTIONS

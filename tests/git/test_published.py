@@ -13,8 +13,8 @@ from transformers import GitConfig, GitForCausalLM
 from mams_patches import git
 from mams_patches.errors import UserError
 from mams_patches.git.settings import PRETRAINED
-from mams_patches.models.vocabulary import FROM_CAPTIONS, write_vocabulary
-from mams_patches.runs.folder import open_run
+from mams_patches.models.text import FROM_CAPTIONS, write_vocabulary
+from mams_patches.training.run import open_run
 from support.commands import refusal
 from support.data import CAPTIONS
 from support.runs import weights_of

@@ -7,8 +7,8 @@ import torch
 from transformers import GitConfig, GitForCausalLM
 
 from mams_patches.errors import UserError
-from mams_patches.models.vocabulary import FROM_CAPTIONS, write_vocabulary
-from mams_patches.runs.folder import open_run
+from mams_patches.models.text import FROM_CAPTIONS, write_vocabulary
+from mams_patches.training.run import open_run
 from mams_tools.train.planning import Request
 from mams_tools.train.training import train
 from support.data import CAPTIONS

@@ -5,10 +5,16 @@ import json
 import pytest
 
 from mams_patches.errors import UserError
-from mams_patches.models.text.spelling import Spelling
-from mams_patches.models.text.tokenizing import read_tokenizer, write_exact_vocabulary
-from mams_patches.models.text.upstream import UpstreamText
-from mams_patches.models.vocabulary import FROM_CAPTIONS, SPECIAL, build_vocabulary, write_vocabulary
+from mams_patches.models.text import (
+    FROM_CAPTIONS,
+    SPECIAL,
+    Spelling,
+    UpstreamText,
+    build_vocabulary,
+    read_tokenizer,
+    write_exact_vocabulary,
+    write_vocabulary,
+)
 from support.data import CAPTIONS
 
 RESTORABLE = [

@@ -1,8 +1,8 @@
 import pytest
 
-from mams_patches.injection.script import loaded_script
-from mams_patches.mplug2.weights.clip import convert_archive
-from mams_patches.series.patching import apply_series
+from mams_patches.mplug2.clip import convert_archive
+from mams_patches.upstream.patching import apply_series
+from mams_patches.upstream.script import loaded_script
 from mplug2.inputs import SCRIPT, make_inputs
 from support.backbones import pristine_copy
 

@@ -13,7 +13,7 @@ from torch import nn
 from mams_patches.data.manifest import read_manifest
 from mams_patches.data.video import read_frames, write_video
 from mams_patches.files import write_json, write_json_lines
-from mams_patches.models.vocabulary import FROM_CAPTIONS, write_vocabulary
+from mams_patches.models.text import FROM_CAPTIONS, write_vocabulary
 
 SCRIPT = "video_caption_mplug2.py"
 WIDTH, TEXT_LAYERS = 32, 3

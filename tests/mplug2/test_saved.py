@@ -10,7 +10,7 @@ from mams_core import MamsConfig
 from mams_patches.backbone import load_backbone
 from mams_patches.data.manifest import Clip
 from mams_patches.errors import UserError
-from mams_patches.injection.script import loaded_script
+from mams_patches.upstream.script import loaded_script
 from mplug2.inputs import SCRIPT
 from support.saved import alone, evaluated_captions, loaded_captions, source_of
 

@@ -10,8 +10,8 @@ from mams_patches.data.manifest import read_manifest
 from mams_patches.hooks import Hooks
 from mams_patches.models.weights import load_exactly
 from mams_patches.mplug2.adapter import MEMORY
-from mams_patches.runs.checkpoints import chosen_checkpoint
-from mams_patches.runs.folder import open_run
+from mams_patches.training.checkpoints import chosen_checkpoint
+from mams_patches.training.run import open_run
 from mams_tools.train.planning import Request
 from mams_tools.train.training import train
 from support.backbones import micro

@@ -6,9 +6,9 @@ import torch
 
 from mams_patches.errors import UserError
 from mams_patches.models.weights import read_weights
-from mams_patches.mplug2.weights.clip import convert_archive
-from mams_patches.runs.checkpoints import chosen_checkpoint
-from mams_patches.runs.folder import open_run
+from mams_patches.mplug2.clip import convert_archive
+from mams_patches.training.checkpoints import chosen_checkpoint
+from mams_patches.training.run import open_run
 from mams_tools.train.planning import Request
 from mams_tools.train.training import train
 from support.backbones import micro

@@ -10,9 +10,9 @@ import torch
 from mams_patches import ranks
 from mams_patches.backbone import packages_with
 from mams_patches.errors import UserError
-from mams_patches.runs.settings import EngineSettings
 from mams_patches.training import engines
 from mams_patches.training.engines.native import TorchEngine
+from mams_patches.training.settings import EngineSettings
 from mams_tools.regress import session
 from mams_tools.regress.checks import compare_captions, compare_gradients
 from mams_tools.train.update_check import compare_update, require_right_update
@@ -90,7 +90,7 @@ def test_one_changed_line_of_the_model_fails(regress, tmp_path, name, file, old,
 
 
 def test_a_fault_of_the_fast_decoder_fails(regress, monkeypatch):
-    from mams_patches.univl.fast.decoder import CachedDecoder
+    from mams_patches.univl.fast import CachedDecoder
 
     right = CachedDecoder.__call__
     monkeypatch.setattr(CachedDecoder, "__call__", lambda self, ids: right(self, ids[:, -1:]))  # no positions

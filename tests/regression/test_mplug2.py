@@ -10,10 +10,10 @@ import pytest
 import torch
 
 from mams_patches.data.manifest import Clip, write_manifest
+from mams_patches.mplug2.clip import convert_archive
 from mams_patches.mplug2.regression import record_script
-from mams_patches.mplug2.weights.clip import convert_archive
-from mams_patches.series.patching import apply_series
 from mams_patches.training.trainer import Trainer
+from mams_patches.upstream.patching import apply_series
 from mams_tools.regress.processes import record
 from mams_tools.train.planning import Request
 from mams_tools.train.training import train

@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 
 from mams_patches.data.manifest import read_manifest
-from mams_patches.series.patching import apply_series
 from mams_patches.swinbert.regression import record_script
+from mams_patches.upstream.patching import apply_series
 from mams_tools.regress.processes import record
 from regression.comparing import assert_identical, assert_meaningful, largest_gap
 from support.backbones import pristine_copy

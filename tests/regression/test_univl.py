@@ -6,10 +6,10 @@ import pytest
 
 from mams_patches.data.manifest import read_manifest
 from mams_patches.errors import TrainingError
-from mams_patches.series.patching import apply_series
-from mams_patches.univl import assets, export
+from mams_patches.univl import assets, data
 from mams_patches.univl.regression import record_script
 from mams_patches.univl.settings import UniVLSettings, recipe
+from mams_patches.upstream.patching import apply_series
 from mams_tools.regress.processes import record
 from regression.comparing import assert_identical, assert_meaningful, largest_gap
 from support.backbones import micro, pristine_copy
@@ -24,7 +24,7 @@ def script(tmp_path_factory, manifests):
     settings = UniVLSettings.parse(recipe("tiny", "baseline", None) | micro("univl").settings | {"feature_width": 12})
     clips = read_manifest(manifests("features"))[:16]
     assets.write_assets(settings, clips, folder)
-    export.export_clips(folder, clips, settings, with_captions=True)
+    data.export_clips(folder, clips, settings, with_captions=True)
     pristine_copy("univl", folder / "unpatched")
     apply_series("univl", pristine_copy("univl", folder / "patched"))
     common = [
@@ -33,8 +33,8 @@ def script(tmp_path_factory, manifests):
             f"--{part}_num_hidden_layers={2 if part == 'decoder' else 1}"
             for part in ("text", "visual", "cross", "decoder")
         ),
-        *(f"--{split}_csv={folder / export.IDS}" for split in ("train", "val")),
-        *(f"--data_path={folder / export.TEXTS}", f"--features_path={folder / export.FEATURES}"),
+        *(f"--{split}_csv={folder / data.IDS}" for split in ("train", "val")),
+        *(f"--data_path={folder / data.TEXTS}", f"--features_path={folder / data.FEATURES}"),
         *("--video_dim=12", "--max_frames=8", "--max_words=12", "--batch_size=4", "--coef_lr=1"),
         *("--num_thread_reader=0", "--stage_two", "--do_lower_case", f"--output_dir={folder / 'out'}"),
     ]

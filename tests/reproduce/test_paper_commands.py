@@ -13,10 +13,10 @@ from ruamel.yaml import YAML
 from mams_core import MamsConfig
 from mams_patches.backbone import load_backbone
 from mams_patches.hooks import Hooks
-from mams_patches.injection import flags
-from mams_patches.injection.script import loaded_script
-from mams_patches.mplug2.script import flags as script_flags
-from mams_patches.runs.folder import Run
+from mams_patches.mplug2 import script_hooks
+from mams_patches.training.run import Run
+from mams_patches.upstream import flags
+from mams_patches.upstream.script import loaded_script
 from mams_tools.train import training
 from mams_tools.train.planning import make_plan
 from support.backbones import checkout_or_skip
@@ -169,7 +169,7 @@ def test_mplug2(commands, monkeypatch):
             pass
         return caught.value.args
 
-    monkeypatch.setattr(script_flags, "parse_args", parse_and_stop)
+    monkeypatch.setattr(script_hooks, "parse_args", parse_and_stop)
     places = {"config", "output_dir", "checkpoint", "text_encoder", "text_decoder", "bert_config"}
     places |= {"train_file", "test_file", "video_root"}
     upstreams, count = {}, 0

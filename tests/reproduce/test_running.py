@@ -16,8 +16,8 @@ import pytest
 
 from mams_patches.data.manifest import read_manifest, write_manifest
 from mams_patches.models.options import Routing
-from mams_patches.runs.checkpoints import chosen_checkpoint
-from mams_patches.runs.folder import open_run
+from mams_patches.training.checkpoints import chosen_checkpoint
+from mams_patches.training.run import open_run
 from mams_tools.reproduce.options import Options
 from mams_tools.reproduce.report import write_report
 from mams_tools.reproduce.running import work

@@ -6,9 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from mams_patches.errors import UserError
-from mams_patches.series import mirror
-from mams_patches.series.checkouts import fetch_checkout, find_checkout, patched_checkout
-from mams_patches.series.patching import apply_series
+from mams_patches.upstream import patched_copy
+from mams_patches.upstream.checkouts import fetch_checkout, find_checkout
+from mams_patches.upstream.patched_copy import patched_checkout
+from mams_patches.upstream.patching import apply_series
 from support.series import FILES, NEXT_RELEASE, PATCHED, URL, Toy, contents, git, in_a_fork, snapshot, write
 
 
@@ -87,7 +88,7 @@ def test_damaged_copy_is_made_again(toy, path):
 
 
 def test_data_and_weights_are_linked(toy, monkeypatch):
-    monkeypatch.setattr(mirror, "DATA_FOLDER_ENTRIES", 20)
+    monkeypatch.setattr(patched_copy, "DATA_FOLDER_ENTRIES", 20)
     checkout = toy.checkout()
     write(checkout, {f"frames/{number}.txt": b"x" for number in range(30)})
     write(checkout, {"venv/pyvenv.cfg": b"", "venv/site.py": b""})
@@ -117,7 +118,7 @@ def test_refusal_names_the_original(toy):
 
 def test_concurrent_callers_share_one_whole_copy_after_a_killed_one(toy):
     def killed():
-        mirror.apply_series = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        patched_copy.apply_series = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
         patched_checkout("toy", checkout)
 
     checkout = toy.checkout()

@@ -10,9 +10,8 @@ import time
 import pytest
 
 from mams_patches.errors import UserError
-from mams_patches.series.locking import working_in
-from mams_patches.series.patching import apply_series, patch_status, revert_series
-from mams_patches.series.record import RECORD
+from mams_patches.upstream.checkouts import working_in
+from mams_patches.upstream.patching import RECORD, apply_series, patch_status, revert_series
 from support.series import FILES, NEXT_RELEASE, PATCHED, Toy, contents, git, in_a_fork, snapshot, write
 
 

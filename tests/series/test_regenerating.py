@@ -4,10 +4,8 @@ import shutil
 import pytest
 
 from mams_patches.errors import UserError
-from mams_patches.series.lines import added_hunks, insert_hunks
-from mams_patches.series.patchfile import read_series
-from mams_patches.series.patching import apply_series, revert_series
-from mams_patches.series.regenerating import regenerate_series
+from mams_patches.upstream.patching import added_hunks, apply_series, insert_hunks, read_series, revert_series
+from mams_patches.upstream.regenerating import regenerate_series
 from support.series import FILES, PATCHED, Toy, contents, git, snapshot, write
 
 

@@ -6,12 +6,10 @@ from pathlib import Path
 import pytest
 
 from mams_patches.errors import UserError
-from mams_patches.series import catalog
-from mams_patches.series.checkouts import find_checkout, upstream, upstream_names
-from mams_patches.series.git import succeeds
-from mams_patches.series.patchfile import read_series
-from mams_patches.series.patching import apply_series, revert_series
-from mams_patches.series.regenerating import regenerate_series
+from mams_patches.upstream import checkouts
+from mams_patches.upstream.checkouts import find_checkout, succeeds, upstream, upstream_names
+from mams_patches.upstream.patching import apply_series, read_series, revert_series
+from mams_patches.upstream.regenerating import regenerate_series
 from support.series import contents, git, snapshot
 
 PROJECT = Path(__file__).resolve().parents[2]
@@ -53,15 +51,15 @@ def test_shipped_series(name, tmp_path, monkeypatch):
     pristine = snapshot(ours)
 
     assert apply_series(name, ours) == list(series)
-    git(theirs, "apply", "--unidiff-zero", *(catalog.series_folder(name) / patch.name for patch in series.values()))
+    git(theirs, "apply", "--unidiff-zero", *(checkouts.series_folder(name) / patch.name for patch in series.values()))
     assert contents(ours) == contents(theirs)
 
-    shipped = catalog.series_folder(name)
+    shipped = checkouts.series_folder(name)
     shutil.copytree(shipped.parent, tmp_path / "backbones" / name)
-    monkeypatch.setattr(catalog, "BACKBONES", tmp_path / "backbones")
+    monkeypatch.setattr(checkouts, "BACKBONES", tmp_path / "backbones")
     result = regenerate_series(name, ours)
     assert (result.written, result.removed) == ([], [])
-    assert contents(catalog.series_folder(name)) == contents(shipped)
+    assert contents(checkouts.series_folder(name)) == contents(shipped)
 
     revert_series(name, ours)
     assert snapshot(ours) == pristine

@@ -15,12 +15,12 @@ from mams_patches.errors import UserError
 from mams_patches.hooks import Hooks
 from mams_patches.launch import run_on_ranks
 from mams_patches.models.options import Loading
-from mams_patches.runs.checkpoints import chosen_checkpoint
 from mams_patches.smolvlm import videos as reading
 from mams_patches.smolvlm.adapter import packed
 from mams_patches.smolvlm.model import FrameEncoder
 from mams_patches.smolvlm.tuning import attention
 from mams_patches.sources import RunSource
+from mams_patches.training.checkpoints import chosen_checkpoint
 from mams_patches.training.run_trainer import RunTrainer
 from mams_tools.export.folder import export
 from support import faults, runs

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from mams_patches.errors import UserError
-from mams_patches.series.checkouts import find_checkout, upstream_names
+from mams_patches.upstream.checkouts import find_checkout, upstream_names
 
 TESTS = Path(__file__).resolve().parents[1]
 NAMES = sorted(path.parent.name for path in TESTS.glob("*/micro.json"))
@@ -49,7 +49,7 @@ def checkout_or_skip(name):
 
 def pristine_copy(name, target):
     """An unpatched copy of the checkout, to work on."""
-    from mams_patches.series.patching import revert_series
+    from mams_patches.upstream.patching import revert_series
 
     shutil.copytree(checkout_or_skip(name), target, ignore=shutil.ignore_patterns(".git", "__pycache__"))
     revert_series(name, target)

@@ -7,9 +7,9 @@ import torch
 
 from mams_patches.hooks import Hooks
 from mams_patches.models.weights import read_weights
-from mams_patches.runs.checkpoints import chosen_checkpoint
-from mams_patches.runs.folder import open_run
 from mams_patches.sources import RunSource
+from mams_patches.training.checkpoints import chosen_checkpoint
+from mams_patches.training.run import open_run
 from mams_patches.training.run_trainer import RunTrainer
 from mams_tools.evaluate import evaluation
 from mams_tools.train import training

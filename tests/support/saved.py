@@ -5,9 +5,9 @@ from pathlib import Path
 
 import mams
 from mams_patches.data.manifest import write_manifest
-from mams_patches.injection.sidecar import sidecar_of
 from mams_patches.models.options import Loading
 from mams_patches.sources import find_source
+from mams_patches.upstream.saved import sidecar_of
 
 
 def source_of(checkpoint, checkout=None, **settings):

@@ -8,8 +8,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from mams_patches.series import catalog
-from mams_patches.series.regenerating import regenerate_series
+from mams_patches.upstream import checkouts
+from mams_patches.upstream.regenerating import regenerate_series
 
 URL = "https://upstream.invalid/Toy"
 FILES = {
@@ -73,7 +73,7 @@ class Toy:
         self.commit = self.commit_all(self.origin)
         description = {"folder": "Toy", "url": URL, "commit": self.commit}
         write(self.backbones, {"toy/upstream.json": json.dumps(description).encode()})
-        monkeypatch.setattr(catalog, "BACKBONES", self.backbones)
+        monkeypatch.setattr(checkouts, "BACKBONES", self.backbones)
         monkeypatch.setenv("HOME", str(root / "home"))
         monkeypatch.setenv("MAMS_CACHE_DIR", str(root / "cache"))
         monkeypatch.delenv("MAMS_UPSTREAM_DIR", raising=False)
@@ -95,8 +95,8 @@ class Toy:
 
     def start(self, code, *arguments):
         """Run Python in another process that also knows this backbone."""
-        setup = "import pathlib\nfrom mams_patches.series import catalog\n"
-        setup += f"catalog.BACKBONES = pathlib.Path({str(self.backbones)!r})\n"
+        setup = "import pathlib\nfrom mams_patches.upstream import checkouts\n"
+        setup += f"checkouts.BACKBONES = pathlib.Path({str(self.backbones)!r})\n"
         command = [sys.executable, "-c", setup + code, *map(os.fspath, arguments)]
         return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 

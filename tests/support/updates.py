@@ -7,8 +7,8 @@ import torch
 
 from mams_patches import ranks
 from mams_patches.hooks import Hooks
-from mams_patches.runs.settings import EngineSettings
 from mams_patches.training import engines, trainer
+from mams_patches.training.settings import EngineSettings
 
 ENGINES = {
     "torch": {},

@@ -1,7 +1,7 @@
 import pytest
 
 from mams_patches.data.manifest import read_manifest
-from mams_patches.series.patching import apply_series
+from mams_patches.upstream.patching import apply_series
 from support.backbones import micro, pristine_copy
 
 

@@ -11,8 +11,8 @@ from PIL import Image
 
 from mams_patches.data.video import read_frames
 from mams_patches.files import write_json, write_text
-from mams_patches.models.vocabulary import FROM_CAPTIONS, write_vocabulary
-from mams_patches.swinbert.export import write_tsv
+from mams_patches.models.text import FROM_CAPTIONS, write_vocabulary
+from mams_patches.swinbert.data import write_tsv
 
 TRAINING_SCRIPT = "src/tasks/run_caption_VidSwinBert.py"
 INFERENCE_SCRIPT = "src/tasks/run_caption_VidSwinBert_inference.py"

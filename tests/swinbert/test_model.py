@@ -6,11 +6,11 @@ import torch
 from mams_core import Batch
 from mams_patches.hooks import Hooks
 from mams_patches.models.weights import load_exactly
-from mams_patches.runs.checkpoints import chosen_checkpoint
-from mams_patches.runs.folder import open_run
 from mams_patches.swinbert.adapter import generator_inputs
 from mams_patches.swinbert.backbone import BACKBONE
-from mams_patches.swinbert.fast.vision import encode_by_windows
+from mams_patches.swinbert.fast_encoder import encode_by_windows
+from mams_patches.training.checkpoints import chosen_checkpoint
+from mams_patches.training.run import open_run
 
 
 @pytest.fixture
@@ -67,7 +67,7 @@ def test_fast_path_gives_upstreams_token_ids(captioner, clips, module, beams, le
 @torch.no_grad()
 def test_the_fast_encoder_agrees_with_upstreams_on_any_grid(captioner, monkeypatch, piece, frames, height, width):
     """Windows are padded, shifted, or larger than the grid."""
-    monkeypatch.setattr("mams_patches.swinbert.fast.vision._PIECE", piece)
+    monkeypatch.setattr("mams_patches.swinbert.fast_encoder._PIECE", piece)
     torch.manual_seed(0)
     swin, pixels = captioner.model.swin.backbone, torch.randn(2, 3, frames, height, width)
     for name, parameter in swin.named_parameters():

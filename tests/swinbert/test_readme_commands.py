@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from mams_patches.data.video import read_frames, write_video
-from mams_patches.injection.script import loaded_script
+from mams_patches.upstream.script import loaded_script
 from swinbert import layout
 
 SIZES = (

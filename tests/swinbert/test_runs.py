@@ -16,10 +16,10 @@ from mams_patches.data.manifest import read_manifest, write_manifest
 from mams_patches.data.video import read_frames, write_video
 from mams_patches.errors import UserError
 from mams_patches.hooks import Hooks
-from mams_patches.runs.folder import open_run
 from mams_patches.swinbert.backbone import BACKBONE
-from mams_patches.swinbert.checkpoint import MASK
+from mams_patches.swinbert.weights import MASK
 from mams_patches.training import sampling
+from mams_patches.training.run import open_run
 from support import runs
 from support.backbones import checkout_or_skip, micro
 from support.runs import evaluate

@@ -11,10 +11,10 @@ import mams
 from mams_core import MamsConfig
 from mams_patches.data.video import Video
 from mams_patches.errors import UserError
-from mams_patches.injection.script import loaded_script
-from mams_patches.injection.sidecar import sidecar_of
 from mams_patches.models.weights import without_mams
-from mams_patches.swinbert import videos
+from mams_patches.swinbert import data
+from mams_patches.upstream.saved import sidecar_of
+from mams_patches.upstream.script import loaded_script
 from support.saved import alone, evaluated_captions, loaded_captions, source_of
 from swinbert import layout
 
@@ -101,8 +101,8 @@ def test_the_script_trains_and_evaluates_with_the_glance(saved, script, checkout
 
 
 def test_the_frames_are_the_scripts(saved, checkout, clips):
-    theirs, _ = videos.extract_frames(str(clips[0].video), 3, 6, False, "uniform", False, None, None)
-    assert torch.equal(videos.channels_first(source_of(saved, checkout).pictures(clips[0])), theirs)
+    theirs, _ = data.extract_frames(str(clips[0].video), 3, 6, False, "uniform", False, None, None)
+    assert torch.equal(data.channels_first(source_of(saved, checkout).pictures(clips[0])), theirs)
 
 
 def test_a_segment_reads_no_frame_of_the_next(saved, checkout, clips):

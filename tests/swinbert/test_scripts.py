@@ -16,10 +16,10 @@ from mams_patches.data.video import read_frames, write_video
 from mams_patches.errors import UserError, exit_status
 from mams_patches.files import write_json
 from mams_patches.hooks import Hooks
-from mams_patches.injection.script import HOOKS_NAME, loaded_script
-from mams_patches.swinbert import videos
-from mams_patches.swinbert.checkpoint import MASK
-from mams_patches.swinbert.export import write_tsv
+from mams_patches.swinbert import data
+from mams_patches.swinbert.data import write_tsv
+from mams_patches.swinbert.weights import MASK
+from mams_patches.upstream.script import HOOKS_NAME, loaded_script
 from swinbert import layout
 
 # The script sets its own filters when it is loaded, and pytest resets them for each test.
@@ -231,21 +231,21 @@ def test_mistakes_get_one_line(train, arguments, message):
 
 def test_an_unreadable_video_is_an_error_even_in_a_worker(train, clips, tmp_path):
     (tmp_path / "bad.mp4").write_text("not a video")
-    data = layout.write_data_set(tmp_path / "bad.yaml", [*clips[:3], replace(clips[3], video=tmp_path / "bad.mp4")])
+    data_set = layout.write_data_set(tmp_path / "bad.yaml", [*clips[:3], replace(clips[3], video=tmp_path / "bad.mp4")])
     with pytest.raises(UserError, match=r"^\S*bad.mp4 [^\n]*$"):
-        train(f"--train_yaml={data}", "--num_workers=1")
+        train(f"--train_yaml={data_set}", "--num_workers=1")
 
 
 def test_a_damaged_frame_or_a_missing_index_is_an_error(train, clips, tmp_path):
-    data = layout.write_data_set(tmp_path / "bad.yaml", clips[:4], stored_frames=4)
+    data_set = layout.write_data_set(tmp_path / "bad.yaml", clips[:4], stored_frames=4)
     rows = [line.split("\t") for line in (tmp_path / "bad.img.tsv").read_text().splitlines()]
     rows[2][3] = rows[2][3][:40]
     write_tsv(tmp_path / "bad.img.tsv", rows)
     with pytest.raises(UserError, match=r"damaged frame for \S*train-2"):
-        train(f"--train_yaml={data}")
+        train(f"--train_yaml={data_set}")
     (tmp_path / "bad.caption.lineidx").unlink()
     with pytest.raises(UserError, match=r"cannot open \S*bad.caption.lineidx"):
-        train(f"--train_yaml={data}")
+        train(f"--train_yaml={data_set}")
 
 
 @pytest.mark.parametrize("count", [4, 8, 16])
@@ -254,7 +254,7 @@ def test_online_decoding_takes_the_frames_that_upstreams_decoder_takes(loaded, c
 
     write_video(tmp_path / "clip.mp4", read_frames(clips[0].video, 12).pixels, 6)
     arguments = (str(tmp_path / "clip.mp4"), 3, count, False, "uniform", False, None, None)
-    assert torch.equal(videos.extract_frames(*arguments)[0], extract_frames_from_video_path(*arguments)[0])
+    assert torch.equal(data.extract_frames(*arguments)[0], extract_frames_from_video_path(*arguments)[0])
 
 
 @pytest.mark.slow

@@ -9,10 +9,10 @@ import torch
 
 from mams_patches.data.frame_cache import FrameCache
 from mams_patches.data.manifest import read_manifest
-from mams_patches.series import locking
-from mams_patches.series.checkouts import patched_checkout
+from mams_patches.files import CACHE_LOCK
 from mams_patches.smolvlm.tuning.cache import TokenCache
-from mams_patches.univl.bert import bert_folder
+from mams_patches.univl.assets import bert_folder
+from mams_patches.upstream.patched_copy import patched_checkout
 from mams_tools.cache import DAY
 from mams_tools.reproduce.inputs import fingerprint_files
 from support.backbones import checkout_or_skip
@@ -100,4 +100,4 @@ def test_what_a_job_reads_is_pruned_only_after_it_has_ended(cache, tmp_path, mon
 
     assert in_a_fork(job)() == 0
     assert counts(cache("--prune"), "removed_entries").keys() == {kind}
-    assert files(root).keys() == {locking.CACHE_LOCK} and snapshot(original) == before
+    assert files(root).keys() == {CACHE_LOCK} and snapshot(original) == before

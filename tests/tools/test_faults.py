@@ -14,8 +14,8 @@ from mams_patches import ranks
 from mams_patches.errors import TrainingError, UserError
 from mams_patches.hooks import Hooks
 from mams_patches.launch import run_on_ranks
-from mams_patches.runs.checkpoints import chosen_checkpoint, list_checkpoints
-from mams_patches.runs.folder import open_run
+from mams_patches.training.checkpoints import chosen_checkpoint, list_checkpoints
+from mams_patches.training.run import open_run
 from mams_patches.training.run_trainer import RunTrainer
 from mams_tools.train import training
 from support import backbones, stopping

@@ -11,7 +11,7 @@ import pytest
 
 from mams_core import MamsConfig
 from mams_patches.backbone import describe_backbone, packages_with
-from mams_patches.runs.meanings import meanings
+from mams_patches.training.settings import meanings
 from support import backbones
 from support.commands import refusal
 from support.series import snapshot

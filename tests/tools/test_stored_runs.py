@@ -17,9 +17,9 @@ from mams_patches.errors import UserError, exit_on_error
 from mams_patches.git.captioner import GitCaptioner
 from mams_patches.hooks import Hooks
 from mams_patches.models.weights import read_weights, save_weights
-from mams_patches.runs import checkpoints
-from mams_patches.runs.checkpoints import chosen_checkpoint
-from mams_patches.runs.folder import open_run
+from mams_patches.training import checkpoints
+from mams_patches.training.checkpoints import chosen_checkpoint
+from mams_patches.training.run import open_run
 from support import backbones, faults
 from support.commands import refusal
 from support.runs import killed, train

@@ -3,10 +3,17 @@
 import pytest
 import torch
 
-from mams_patches import ranks
 from mams_patches.errors import UserError
 from mams_patches.hooks import Hooks
-from mams_patches.models.precision import choose_device, computing_in, run_precision
+from mams_patches.models.precision import (
+    check_gpu_for_paper_size,
+    choose_device,
+    computing_in,
+    gpu_fault,
+    run_precision,
+    warn_of_gpu_fault,
+)
+from mams_patches.upstream.script import run_on_any_device
 from mams_tools import doctor
 from mams_tools.train.planning import default_size
 from support import backbones
@@ -23,18 +30,18 @@ def broken_driver(tmp_path, monkeypatch):
     (card := tmp_path / "pci" / "0000:01:00.0").mkdir(parents=True)
     (card / "vendor").write_text("0x10de\n")
     (card / "class").write_text("0x030200\n")
-    monkeypatch.setattr(ranks, "PCI_DEVICES", card.parent)
+    monkeypatch.setattr("mams_patches.models.precision.PCI_DEVICES", card.parent)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.cuda, "init", init)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    ranks.warn_of_gpu_fault.cache_clear()
+    warn_of_gpu_fault.cache_clear()
     yield card
-    ranks.warn_of_gpu_fault.cache_clear()
+    warn_of_gpu_fault.cache_clear()
 
 
 def start_a_script():
     with Hooks() as hooks:
-        ranks.run_on_any_device(hooks)
+        run_on_any_device(hooks)
 
 
 @pytest.mark.parametrize("choose", [lambda: choose_device("auto"), lambda: default_size(False), start_a_script])
@@ -53,12 +60,12 @@ def test_the_paper_size_refuses_a_broken_driver(broken_driver, command, manifest
 
 def test_a_hidden_gpu_or_another_card_is_no_fault(broken_driver, monkeypatch, caplog):
     with pytest.raises(UserError):
-        ranks.check_gpu_for_paper_size()
+        check_gpu_for_paper_size()
     with monkeypatch.context() as hidden:
         hidden.setenv("CUDA_VISIBLE_DEVICES", "-1")
-        assert ranks.gpu_fault() is None
+        assert gpu_fault() is None
     (broken_driver / "class").write_text("0x060400\n")  # a bridge
-    ranks.check_gpu_for_paper_size()
+    check_gpu_for_paper_size()
     assert "the paper size trains on the CPU" in caplog.text
 
 

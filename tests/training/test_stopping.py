@@ -11,8 +11,8 @@ from mams_patches.errors import UserError
 from mams_patches.git.captioner import GitCaptioner
 from mams_patches.hooks import Hooks
 from mams_patches.models.options import Routing
-from mams_patches.runs.checkpoints import list_checkpoints
-from mams_patches.runs.folder import open_run
+from mams_patches.training.checkpoints import list_checkpoints
+from mams_patches.training.run import open_run
 from mams_patches.training.run_trainer import RunTrainer
 from support import backbones
 from support.runs import assert_same_weights, evaluate, train, weights_of

@@ -9,9 +9,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from mams_core import MamsConfig
 from mams_patches import ranks
 from mams_patches.launch import run_on_ranks
-from mams_patches.runs.settings import EngineSettings
 from mams_patches.training.engines import make_engine
 from mams_patches.training.monitor import Monitor
+from mams_patches.training.settings import EngineSettings
 from support.counting import Waits
 from support.toy import Captioner, with_mams
 from support.updates import CASES, ENGINES, GRADIENT, RATE, engine_for, every_update, fp16_anywhere, take_step

@@ -10,8 +10,8 @@ from mams_patches.backbone import load_backbone
 from mams_patches.data.manifest import read_manifest
 from mams_patches.hooks import Hooks
 from mams_patches.models.weights import load_exactly
-from mams_patches.runs.checkpoints import chosen_checkpoint
 from mams_patches.sources import checkout_for
+from mams_patches.training.checkpoints import chosen_checkpoint
 from mams_patches.training.run_trainer import RunTrainer
 from support.backbones import micro
 from support.runs import train

@@ -20,15 +20,15 @@ from mams_core import MamsConfig
 from mams_patches.backbone import load_backbone
 from mams_patches.data.manifest import read_manifest
 from mams_patches.errors import UserError
-from mams_patches.injection.script import loaded_script
-from mams_patches.injection.sidecar import sidecar_of
 from mams_patches.models.weights import read_weights
-from mams_patches.series.patching import apply_series
 from mams_patches.sources import checkout_for
-from mams_patches.univl import assets, export
+from mams_patches.univl import assets, data
+from mams_patches.univl.assets import bert_folder
 from mams_patches.univl.backbone import SCRIPT
-from mams_patches.univl.bert import bert_folder
 from mams_patches.univl.settings import UniVLSettings, recipe
+from mams_patches.upstream.patching import apply_series
+from mams_patches.upstream.saved import sidecar_of
+from mams_patches.upstream.script import loaded_script
 from mams_tools.train.planning import Request, make_plan
 from mams_tools.train.training import train
 from support.backbones import checkout_or_skip, micro, pristine_copy
@@ -90,12 +90,12 @@ def workspace(tmp_path_factory, manifests):
     settings = UniVLSettings.parse(recipe("tiny", "mams", None) | micro("univl").settings | as_upstream)
     clips = read_manifest(manifests("features"))[:16]
     assets.write_assets(settings, clips, folder)
-    export.export_clips(folder, clips, settings, with_captions=True)
+    data.export_clips(folder, clips, settings, with_captions=True)
     flags = [
         *(f"--{part}_model={folder / part}" for part in assets.PARTS),
         *(f"--{part}_num_hidden_layers=1" for part in ("text", "visual", "cross", "decoder")),
-        *(f"--{split}_csv={folder / export.IDS}" for split in ("train", "val")),
-        *(f"--data_path={folder / export.TEXTS}", f"--features_path={folder / export.FEATURES}", "--init_model="),
+        *(f"--{split}_csv={folder / data.IDS}" for split in ("train", "val")),
+        *(f"--data_path={folder / data.TEXTS}", f"--features_path={folder / data.FEATURES}", "--init_model="),
         *("--video_dim=12", "--max_frames=8", "--max_words=8", "--epochs=2", "--num_thread_reader=0"),
     ]
     return folder, flags

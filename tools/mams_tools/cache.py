@@ -17,10 +17,9 @@ from tqdm import tqdm
 
 from mams_patches.data.fields import some_of
 from mams_patches.errors import UserError, printable
-from mams_patches.files import cache_dir
-from mams_patches.series.checkouts import upstream, upstream_names
-from mams_patches.series.locking import CACHE_LOCK, cache_if_idle
-from mams_patches.series.record import RECORD
+from mams_patches.files import CACHE_LOCK, cache_dir, cache_if_idle
+from mams_patches.upstream.checkouts import upstream, upstream_names
+from mams_patches.upstream.patching import RECORD
 from mams_tools.output import JsonFlag, emit
 
 log = logging.getLogger(__name__)

@@ -20,7 +20,7 @@ from mams_tools.reproduce.catalog import Released, catalog
 
 if TYPE_CHECKING:
     from mams_patches.models.captioning import Prediction
-    from mams_patches.runs.folder import Run
+    from mams_patches.training.run import Run
 
 
 def check_baseline(

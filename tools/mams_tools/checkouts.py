@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
-from mams_patches.series import patching
-from mams_patches.series.checkouts import fetch_checkout, find_checkout, upstream_names
-from mams_patches.series.regenerating import regenerate_series
+from mams_patches.upstream import patching
+from mams_patches.upstream.checkouts import fetch_checkout, find_checkout, upstream_names
+from mams_patches.upstream.regenerating import regenerate_series
 from mams_tools.output import JsonFlag, emit
 
 Name = Annotated[str, typer.Argument(metavar="NAME", help=f"One of {', '.join(upstream_names())}.")]

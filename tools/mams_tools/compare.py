@@ -86,10 +86,10 @@ def compare_runs(
     skip_bad: bool,
 ) -> dict[str, Any]:
     from mams_patches import scoring
-    from mams_patches.runs.checkpoints import chosen_checkpoint, is_finished
-    from mams_patches.runs.folder import open_run
     from mams_patches.scoring.scores import check_metrics
     from mams_patches.sources import RunSource
+    from mams_patches.training.checkpoints import chosen_checkpoint, is_finished
+    from mams_patches.training.run import open_run
     from mams_tools.evaluate import evaluation
 
     check_metrics(metrics)

@@ -16,7 +16,7 @@ def convert_clip(
     as_json: JsonFlag = False,
 ) -> None:
     """Convert mPLUG-2's TorchScript CLIP archive to safetensors."""
-    from mams_patches.mplug2.weights.clip import convert_archive
+    from mams_patches.mplug2.clip import convert_archive
 
     target = out or archive.parent / f"{archive.stem}.safetensors"
     tensors = convert_archive(archive, target)

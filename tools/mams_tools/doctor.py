@@ -12,8 +12,8 @@ from importlib import metadata
 import typer
 
 from mams_patches.errors import UserError
-from mams_patches.series.checkouts import find_checkout, upstream, upstream_names
-from mams_patches.series.patching import patch_status
+from mams_patches.upstream.checkouts import find_checkout, upstream, upstream_names
+from mams_patches.upstream.patching import patch_status
 from mams_tools.output import JsonFlag, emit
 
 _REINSTALL = "pip install ."
@@ -69,7 +69,7 @@ def _importable(package: str) -> Check:
 def _gpu() -> Check:
     import torch
 
-    from mams_patches.ranks import gpu_fault
+    from mams_patches.models.precision import gpu_fault
 
     if torch.cuda.is_available():
         names = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]

@@ -9,8 +9,8 @@ import typer
 from mams_patches.data.fields import parse_seconds
 from mams_patches.data.segments import Cutting
 from mams_patches.errors import UserError
+from mams_patches.files import is_run
 from mams_patches.models.options import Decoder, Detail, Precision
-from mams_patches.runs.layout import is_run
 
 ModelOption = Annotated[
     str | None,
@@ -88,7 +88,7 @@ def model_and_rest(paths: Sequence[Path] | None, model: str | None) -> tuple[str
 def parse_assignments(assignments: Sequence[str] | None) -> dict[str, Any]:
     if not assignments:
         return {}
-    from mams_patches.runs.settings import parse_value  # A default caption loads nothing of runs.
+    from mams_patches.training.settings import parse_value  # A default caption loads nothing of runs.
 
     settings = {}
     for assignment in assignments:

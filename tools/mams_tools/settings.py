@@ -11,8 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from mams_patches.errors import printable
-from mams_patches.runs.meanings import meanings
-from mams_patches.runs.settings import EngineSettings, TrainSettings, format_value
+from mams_patches.training.settings import EngineSettings, TrainSettings, format_value, meanings
 from mams_tools import options
 from mams_tools.output import JsonFlag, emit
 

@@ -16,7 +16,7 @@ from mams_patches.attached.folder import load_large, read_config, restore
 from mams_patches.attached.trainer import join_calling_trainer
 from mams_patches.errors import UserError
 from mams_patches.git.adapter import GitAdapter, read_video
-from mams_patches.git.published import fill_temporal_embeddings, require_finite
+from mams_patches.git.building import fill_temporal_embeddings, require_finite
 
 _POSITIONAL = list(inspect.signature(GitForCausalLM.forward).parameters)[1:-1]
 _TEXT = ("input_ids", "inputs_embeds", "attention_mask", "position_ids", "labels", "shift_labels")

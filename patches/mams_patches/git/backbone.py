@@ -15,9 +15,9 @@ from mams_patches.git import building
 from mams_patches.git.captioner import GitCaptioner
 from mams_patches.git.settings import PRETRAINED, GitSettings, recipe
 from mams_patches.models.captioner import attach_mams
-from mams_patches.models.text.tokenizing import read_tokenizer
-from mams_patches.runs.folder import Run
+from mams_patches.models.text import read_tokenizer
 from mams_patches.training.loop import start_from, train_with_adamw
+from mams_patches.training.run import Run
 from mams_patches.training.run_trainer import RunTrainer
 
 

@@ -15,7 +15,7 @@ from mams_patches.git.adapter import IGNORED, GitAdapter, read_video
 from mams_patches.git.settings import GitSettings
 from mams_patches.models.captioner import TrainedCaptioner
 from mams_patches.models.options import Wording
-from mams_patches.models.text.tokenizing import CaptionTokenizer
+from mams_patches.models.text import CaptionTokenizer
 
 Loaded = dict[str, Tensor]
 _BYTES_KEPT_IN_MEMORY = 2**29

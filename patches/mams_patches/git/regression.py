@@ -6,9 +6,9 @@ import torch
 
 from mams_patches.git.adapter import IGNORED
 from mams_patches.git.backbone import BACKBONE
-from mams_patches.injection.recording import Recording, Regression, Trial
 from mams_patches.models.captioning import predict
 from mams_patches.models.weights import load_exactly
+from mams_patches.upstream.recording import Recording, Regression, Trial
 
 
 def record(trial: Trial, recording: Recording) -> None:

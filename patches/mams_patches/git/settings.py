@@ -4,7 +4,7 @@ from typing import Any, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
-from mams_patches.runs.transformer_settings import TransformerSettings
+from mams_patches.training.settings import TransformerSettings
 
 PRETRAINED = "microsoft/git-base-vatex"
 

@@ -1,31 +1,72 @@
-"""Where a model captions, and in which number format."""
+"""Where a model runs, and in which number format."""
 
+import functools
 import logging
+import os
 import platform
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from pathlib import Path
 
 import torch
+from torch import Tensor, nn
 
-from mams_patches import ranks
 from mams_patches.errors import UserError
-from mams_patches.models.cached_search.layers import fixed_weights_precision
 from mams_patches.models.options import Precision
 
 log = logging.getLogger(__name__)
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+PCI_DEVICES = Path("/sys/bus/pci/devices")
+_NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"
+_NO_GPU_WANTED = ("", "-1", "NoDevFiles")  # The last is Slurm's.
+_LEVELS = 127
+_TINY = 1e-12
+fixed_weights_precision: ContextVar[str | None] = ContextVar("fixed_weights_precision", default=None)
+"""Set while a loaded model captions. Only then are copies of weights kept, as an optimiser changes them unseen."""
 
 
 def choose_device(name: str) -> torch.device:
     if name == "auto":
-        ranks.warn_of_gpu_fault()
-        return ranks.device()
+        warn_of_gpu_fault()
+        return torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if torch.cuda.is_available() else "cpu")
     try:
         torch.zeros(1, device=name).item()
     except (RuntimeError, AssertionError, ImportError) as error:  # torch raises each, for one device or another.
         cause = str(error).partition("\n")[0].partition(". ")[0]
         raise UserError(f"the device {name!r} cannot be used ({cause}); try cpu, cuda, cuda:N or mps") from None
     return torch.device(name)
+
+
+def gpu_fault() -> str | None:
+    """Why torch cannot use the NVIDIA GPU that this machine has, and the cure. The bus lists one without a driver."""
+    if torch.cuda.is_available() or os.environ.get("CUDA_VISIBLE_DEVICES") in _NO_GPU_WANTED:
+        return None
+    cards = (vendor.parent for vendor in PCI_DEVICES.glob("*/vendor") if vendor.read_text().strip() == _NVIDIA)
+    if not any((card / "class").read_text().startswith(_DISPLAY_CLASS) for card in cards):
+        return None
+    try:
+        torch.cuda.init()
+    except (RuntimeError, AssertionError) as error:  # The second comes from a torch that was built without CUDA.
+        cause = str(error).strip().partition("\n")[0].partition(". ")[0]
+        return (
+            f"torch cannot use this machine's NVIDIA GPU ({cause}); "
+            "check nvidia-smi and torch's build, or set CUDA_VISIBLE_DEVICES=-1 to choose the CPU"
+        )
+    return None
+
+
+@functools.cache
+def warn_of_gpu_fault() -> None:
+    if fault := gpu_fault():
+        log.warning("warning: running on the CPU, because %s", fault)
+
+
+def check_gpu_for_paper_size() -> None:
+    if fault := gpu_fault():
+        raise UserError(f"the paper size is meant for a GPU, but {fault}")
+    if not torch.cuda.is_available():
+        log.warning("warning: no GPU, so the paper size trains on the CPU")
 
 
 def choose_precision(name: Precision, device: torch.device) -> Precision:
@@ -84,3 +125,43 @@ def float_type(precision: str, device: torch.device) -> torch.dtype:
 def _cpu_has_int8() -> bool:
     """Without these instructions, torch does not hand an int8 product to oneDNN."""
     return bool(torch.cpu._is_vnni_supported())
+
+
+class Int8Linear(nn.Module):
+    """For an encoder on a CPU. Each token has its own scale, found as it passes.
+
+    One scale for a whole frame is ruled by a few outlying tokens, and would tie a frame's result to its batch.
+    """
+
+    weight: Tensor
+    scales: Tensor
+    bias: Tensor
+
+    @torch.no_grad()
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__()
+        weight, scales = _quantized(weight.flatten(1).float())
+        self.register_buffer("weight", weight)
+        self.register_buffer("scales", scales.flatten())
+        self.register_buffer("bias", torch.zeros(len(weight)) if bias is None else bias.float().clone())
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        rows, scales = _quantized(tokens.flatten(0, -2).float())
+        sums = torch._int_mm(rows, self.weight.T)
+        # In place, because fresh memory of this size costs as much as the arithmetic.
+        result = sums.view(torch.float32).copy_(sums).mul_(scales)
+        torch.addcmul(self.bias, result, self.scales, out=result)
+        return result.unflatten(0, tokens.shape[:-1]).to(tokens.dtype)
+
+
+def quantize_linear_layers(model: nn.Module) -> None:
+    for parent in list(model.modules()):
+        for name, child in parent.named_children():
+            if isinstance(child, nn.Linear):
+                setattr(parent, name, Int8Linear(child.weight, child.bias))
+
+
+def _quantized(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """`rows` [N, D] as int8, and the scales [N, 1] that give them back."""
+    scales = torch.maximum(rows.amax(-1, keepdim=True), -rows.amin(-1, keepdim=True)).clamp_min(_TINY) / _LEVELS
+    return (rows * (1 / scales)).round_().to(torch.int8), scales

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from mams_core import Adapter, Batch, CaptionLoss, Probe, attention_rows, copy_with_ties
 from mams_patches.hooks import Hooks
 from mams_patches.models.glance import THUMBNAIL_WIDTH
-from mams_patches.mplug2.fast.decoder import fuse_universal_attention
+from mams_patches.mplug2.fast import fuse_universal_attention
 
 MEMORY = "memory"
 """The extra that holds the large module's `memory` of the encoded frames at inference, for probing and decoding."""

@@ -15,22 +15,19 @@ from mams_patches.backbone import Backbone
 from mams_patches.data.manifest import Clip
 from mams_patches.errors import UserError
 from mams_patches.hooks import Hooks
-from mams_patches.injection.flags import flags_for
-from mams_patches.injection.saved import SavedModel
-from mams_patches.injection.script import current_hooks, loaded_script, run_script
-from mams_patches.injection.stand_ins.downloads import bert_weights
 from mams_patches.models.captioner import TrainedCaptioner, attach_mams
-from mams_patches.models.text.upstream import UpstreamText
-from mams_patches.models.vocabulary import write_vocabulary
-from mams_patches.mplug2 import compat, configuration, data
+from mams_patches.models.text import UpstreamText, write_vocabulary
+from mams_patches.mplug2 import clip, compat, configuration, data
+from mams_patches.mplug2.building import Start, build_model
 from mams_patches.mplug2.captioner import MPlug2Captioner
+from mams_patches.mplug2.saved import PRETRAINED_URL, ScriptCheckpoint, read_saved
 from mams_patches.mplug2.settings import MPlug2Settings, recipe
-from mams_patches.mplug2.weights import clip
-from mams_patches.mplug2.weights.building import Start, build_model
-from mams_patches.mplug2.weights.checkpoint import PRETRAINED_URL, ScriptCheckpoint
-from mams_patches.mplug2.weights.saved import read_saved
-from mams_patches.runs.folder import Run
+from mams_patches.training.run import Run
 from mams_patches.training.run_trainer import RunTrainer
+from mams_patches.upstream.flags import flags_for
+from mams_patches.upstream.saved import SavedModel
+from mams_patches.upstream.script import current_hooks, loaded_script, run_script
+from mams_patches.upstream.stand_ins import bert_weights
 
 SCRIPT = "video_caption_mplug2.py"
 

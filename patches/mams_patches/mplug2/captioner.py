@@ -1,5 +1,6 @@
 """An mPLUG-2 model with its tokenizer, and MAMS attached to it."""
 
+import copy
 import importlib
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -19,12 +20,10 @@ from mams_patches.hooks import Hooks
 from mams_patches.models.cached_search import beam_search, use_quick_layers
 from mams_patches.models.captioner import TrainedCaptioner
 from mams_patches.models.glance import glance_at_frames
-from mams_patches.models.text.spelling import Spelling, as_written
+from mams_patches.models.text import Spelling, as_written
 from mams_patches.mplug2 import data
 from mams_patches.mplug2.adapter import MEMORY, Generator, MPlug2Adapter
-from mams_patches.mplug2.fast.decoder import CachedDecoder
-from mams_patches.mplug2.fast.search import PenalisedRules, upstream_search
-from mams_patches.mplug2.fast.vision import keep_one_layout
+from mams_patches.mplug2.fast import CachedDecoder, PenalisedRules, keep_one_layout
 from mams_patches.mplug2.settings import MPlug2Settings, Switches
 
 Loaded = Sequence[Any]
@@ -148,3 +147,11 @@ class MPlug2Captioner(TrainedCaptioner):
         with Hooks() as hooks:
             use_quick_layers(hooks, generator.text_decoder)
             return beam_search(CachedDecoder(generator.text_decoder, memory), prompts, PenalisedRules(searcher))
+
+
+def upstream_search(searcher: Any, decoder: Any, memory: Tensor, prompts: Tensor) -> list[list[int]]:
+    """Upstream's own search on any generator. `searcher` is the model's `beam_generator`."""
+    searcher = copy.copy(searcher)
+    searcher.model = decoder
+    inputs = [memory.contiguous(), prompts.new_ones(memory.shape[:2]), prompts.contiguous()]
+    return [best.tolist() for (best,) in searcher.translate_batch(inputs)[0]]

@@ -1,19 +1,20 @@
-"""A run's settings as upstream's two configuration files."""
+"""A run's settings as upstream's two configuration files, and its schedule."""
 
 import os
 from pathlib import Path
 from typing import Any
 
 from mams_patches.files import write_json
-from mams_patches.injection.saved import read_overrides
 from mams_patches.mplug2.compat import dump_yaml
-from mams_patches.mplug2.schedule import BATCHES_PER_UPDATE
 from mams_patches.mplug2.settings import PATCH, POSITIONS, MPlug2Settings
+from mams_patches.upstream.saved import read_overrides
 
 CONFIG, VOCABULARY = "config.yaml", "vocab.txt"
 FLAGS = ("beam_size", "min_length", "max_length", "text_encoder", "text_decoder")
 """The entries that the script overwrites with its flags."""
 _LEAST_RATE = 1e-6
+BATCHES_PER_UPDATE = 2
+_DIP_EVERY = 100
 
 
 def write_config(
@@ -77,3 +78,15 @@ def _bert_config(settings: MPlug2Settings, words: int) -> dict[str, Any]:
         "gradient_checkpointing": settings.gradient_checkpointing,
         "use_cache": False,
     }
+
+
+def schedule_position(update: int, per_epoch: int, warmup_steps: int, *, dips: bool) -> int:
+    """What upstream's loop last gave its scheduler before the update that follows `update` earlier ones.
+
+    Upstream's schedule counts micro-batches. Under `mams train`, it counts as upstream's own command does, which
+    accumulates twice. So an update gets the same rate whatever the ranks and the accumulation are.
+    """
+    batch = update * BATCHES_PER_UPDATE
+    hundreds, rest = divmod(batch, _DIP_EVERY)
+    is_dip = dips and update < per_epoch and not rest and hundreds <= warmup_steps * BATCHES_PER_UPDATE
+    return hundreds if is_dip else batch

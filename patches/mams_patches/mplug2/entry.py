@@ -3,18 +3,16 @@
 import argparse
 from typing import Any
 
-from mams_patches.injection.script import HOOKS_NAME, current_hooks, run_main
-from mams_patches.mplug2 import compat, transformers5
-from mams_patches.mplug2.script import flags as script_flags
-from mams_patches.mplug2.script.hooks import ScriptHooks
-from mams_patches.mplug2.script.run_hooks import RunHooks
+from mams_patches.mplug2 import compat, script_hooks
+from mams_patches.mplug2.script_hooks import RunHooks, ScriptHooks
 from mams_patches.training.trainer import trainer_in_charge
+from mams_patches.upstream.script import HOOKS_NAME, current_hooks, run_main
 
 
 def install_hooks() -> None:
     hooks = current_hooks()
     run_main(compat.provide_packages, hooks)
-    transformers5.restore_old_interface(hooks)
+    compat.restore_old_interface(hooks)
     compat.run_anywhere(hooks)
     compat.checkpoint_vision_with_torch(hooks)
 
@@ -25,8 +23,8 @@ def wrap_script(script: dict[str, Any]) -> None:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    script_flags.add_flags(parser)
-    for wrapper in (script_flags.parse_args, run_main):
+    script_hooks.add_flags(parser)
+    for wrapper in (script_hooks.parse_args, run_main):
         current_hooks().wrap(parser, "parse_args", wrapper)
 
 

@@ -14,12 +14,12 @@ import torch
 from mams_patches.data.video import write_video
 from mams_patches.files import write_json, write_json_lines
 from mams_patches.hooks import Hooks
-from mams_patches.injection.recording import Recorded, Recording, Regression, Trial, become_script
-from mams_patches.injection.script import Original
 from mams_patches.models.weights import read_weights
-from mams_patches.mplug2 import compat, configuration, data, transformers5
+from mams_patches.mplug2 import compat, configuration, data
 from mams_patches.mplug2.backbone import BACKBONE, SCRIPT
-from mams_patches.mplug2.weights.clip import random_clip
+from mams_patches.mplug2.clip import random_clip
+from mams_patches.upstream.recording import Recorded, Recording, Regression, Trial, become_script
+from mams_patches.upstream.script import Original
 
 # Upstream builds a fusion encoder that captioning never runs.
 _UNUSED_FUSION = {"fusion_layers": 1, "num_hidden_layers": 1}
@@ -67,7 +67,7 @@ def record_script(
     if not is_patched:
         compat.provide_packages(hooks)
         if shims:
-            transformers5.restore_old_interface(hooks)
+            compat.restore_old_interface(hooks)
         compat.run_anywhere(hooks)
         data.stop_retrying(hooks)
         if vision_layers is not None:

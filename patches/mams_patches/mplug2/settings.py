@@ -6,8 +6,8 @@ import torch
 from pydantic import BaseModel, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from mams_patches.errors import UserError
-from mams_patches.models.vocabulary import FROM_CAPTIONS
-from mams_patches.runs.transformer_settings import TransformerSettings, dense_recipe
+from mams_patches.models.text import FROM_CAPTIONS
+from mams_patches.training.settings import TransformerSettings, dense_recipe
 
 PATCH = 14
 POSITIONS = 512

@@ -20,13 +20,13 @@ from mams_patches.models.captioner import attach_mams
 from mams_patches.models.hub import read_model_json
 from mams_patches.models.options import Loading, changed
 from mams_patches.models.weights import read_weights
-from mams_patches.runs.folder import Run
 from mams_patches.smolvlm.text import Prompter
 from mams_patches.smolvlm.tuning.base_model import bundled, record_base_model
 from mams_patches.smolvlm.tuning.captioner import TunedCaptioner
 from mams_patches.smolvlm.tuning.settings import SmolVlmSettings, recipe
 from mams_patches.smolvlm.videos import Footage
 from mams_patches.training.loop import start_from, train_with_adamw
+from mams_patches.training.run import Run
 from mams_patches.training.run_trainer import RunTrainer
 
 log = logging.getLogger(__name__)

@@ -12,8 +12,7 @@ from transformers.image_processing_base import ImageProcessingMixin
 
 from mams_patches.errors import UserError
 from mams_patches.models.hub import load_pretrained
-from mams_patches.models.int8 import quantize_linear_layers
-from mams_patches.models.precision import float_type
+from mams_patches.models.precision import float_type, quantize_linear_layers
 from mams_patches.smolvlm.adapter import FRAMES, SmolVlmAdapter
 from mams_patches.smolvlm.text import Prompter
 

@@ -15,19 +15,12 @@ from mams_patches.backbone import Backbone
 from mams_patches.data.manifest import Clip
 from mams_patches.errors import UserError
 from mams_patches.files import write_json
-from mams_patches.injection.flags import flags_for
-from mams_patches.injection.saved import SavedModel, read_overrides
-from mams_patches.injection.script import HOOKS_NAME, loaded_script, run_script
 from mams_patches.models.captioner import TrainedCaptioner
-from mams_patches.models.text.upstream import UpstreamText
-from mams_patches.models.vocabulary import write_vocabulary
+from mams_patches.models.text import UpstreamText, write_vocabulary
 from mams_patches.models.weights import read_weights
-from mams_patches.runs.folder import Run
-from mams_patches.swinbert import export
-from mams_patches.swinbert.checkpoint import MASK
-from mams_patches.swinbert.encoders import VIDEO_SWIN_HOME
+from mams_patches.swinbert import data
 from mams_patches.swinbert.options import NO_WEIGHTS
-from mams_patches.swinbert.script.saved import read_saved
+from mams_patches.swinbert.saved import read_saved
 from mams_patches.swinbert.settings import (
     CHECKOUT_BERT,
     CHECKOUT_WORDS,
@@ -38,7 +31,12 @@ from mams_patches.swinbert.settings import (
     SwinBertSettings,
     recipe,
 )
+from mams_patches.swinbert.weights import MASK, VIDEO_SWIN_HOME
+from mams_patches.training.run import Run
 from mams_patches.training.run_trainer import RunTrainer
+from mams_patches.upstream.flags import flags_for
+from mams_patches.upstream.saved import SavedModel, read_overrides
+from mams_patches.upstream.script import HOOKS_NAME, loaded_script, run_script
 
 SCRIPT = "src/tasks/run_caption_VidSwinBert.py"
 _KINETICS = "swin_base_patch244_window877_kinetics600_22k.pth"
@@ -87,7 +85,7 @@ class SwinBertBackbone(Backbone[SwinBertSettings]):
         return settings.resolution if settings.crop == "centre" else None
 
     def export(self, run: Run, clips: Sequence[Clip]) -> None:
-        export.export_clips(run.work, clips)
+        data.export_clips(run.work, clips)
         link = run.work / _INITIAL_MODEL
         link.unlink(missing_ok=True)
         if run.weights is not None and _is_whole_model(Path(run.weights)):
@@ -99,7 +97,7 @@ class SwinBertBackbone(Backbone[SwinBertSettings]):
         settings = self.settings(run)
         options: dict[str, Any] = {
             "do_train": True,
-            "train_yaml": run.work / export.DATA_SET,
+            "train_yaml": run.work / data.DATA_SET,
             "num_train_epochs": trainer.epochs,
             "learning_rate": settings.learning_rate,
             "per_gpu_train_batch_size": settings.batch_size // settings.nproc // trainer.accumulation,

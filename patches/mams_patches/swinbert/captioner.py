@@ -20,14 +20,13 @@ from mams_patches.hooks import Hooks
 from mams_patches.models.cached_search import beam_search, use_quick_layers
 from mams_patches.models.captioner import TrainedCaptioner
 from mams_patches.models.glance import glance_at_frames
-from mams_patches.models.text.spelling import Spelling, as_written
-from mams_patches.swinbert import compat, export
+from mams_patches.models.text import Spelling, as_written
+from mams_patches.swinbert import compat, data
 from mams_patches.swinbert.adapter import Caption, SwinBertAdapter, generator_inputs
-from mams_patches.swinbert.fast.decoder import CachedDecoder
-from mams_patches.swinbert.fast.search import BeamRules, Greedy
-from mams_patches.swinbert.fast.vision import encode_by_windows
+from mams_patches.swinbert.data import channels_first
+from mams_patches.swinbert.fast_decoder import BeamRules, CachedDecoder, Greedy
+from mams_patches.swinbert.fast_encoder import encode_by_windows
 from mams_patches.swinbert.settings import FRAMES_PER_SLOT
-from mams_patches.swinbert.videos import channels_first
 
 # The model's names for the tensors of a sample, in the loader's order. Only training has the last.
 _INPUTS = ("input_ids", "attention_mask", "token_type_ids", "img_feats", "masked_pos", "masked_ids")
@@ -55,8 +54,8 @@ class SwinBertCaptioner(TrainedCaptioner):
 
     def load(self, clips: Sequence[Clip], *, with_captions: bool = False) -> Iterable[Sequence[Tensor]]:
         with tempfile.TemporaryDirectory() as temporary:
-            export.export_clips(Path(temporary), [replace(clips[0], captions=("",))])
-            upstream = self.data_set(str(Path(temporary, export.DATA_SET)), for_training=with_captions)
+            data.export_clips(Path(temporary), [replace(clips[0], captions=("",))])
+            upstream = self.data_set(str(Path(temporary, data.DATA_SET)), for_training=with_captions)
 
         def sample(clip: Clip) -> Any:
             pixels = upstream.apply_augmentations(channels_first(self.read(clip)))

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import io
+import math
 import os
 import time
 import warnings
@@ -17,12 +18,11 @@ from torch import distributed, nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.tensorboard import SummaryWriter
 
-from mams_patches import ranks
 from mams_patches.errors import UserError
 from mams_patches.hooks import Hooks, is_installed
-from mams_patches.injection.stand_ins.apex import provide_apex
-from mams_patches.injection.stand_ins.downloads import provide_download_clients, refuse_downloads
-from mams_patches.swinbert.scoring import provide_scorers
+from mams_patches.scoring.scores import coco_scores
+from mams_patches.upstream.script import run_on_any_device
+from mams_patches.upstream.stand_ins import provide_apex, provide_download_clients, refuse_downloads
 
 # Imported on the way to captioning and never called there. The engines import the real DeepSpeed and fairscale.
 _UNUSED = (
@@ -45,7 +45,7 @@ def stand_ins(hooks: Hooks) -> Hooks:
 
     Upstream's modules keep what they imported, and all other code finds the real packages again.
     """
-    ranks.run_on_any_device(hooks)
+    run_on_any_device(hooks)
     _read_open_mpi(hooks)
     hooks.replace(ImageFile, "LOAD_TRUNCATED_IMAGES", ImageFile.LOAD_TRUNCATED_IMAGES)  # Upstream sets it at import.
     hooks.enter_context(warnings.catch_warnings())
@@ -126,3 +126,34 @@ def _open_data(name: str, mode: str = "r") -> IO[str]:
         return Path(name).open(mode, encoding="utf-8")
     except OSError as error:
         raise UserError(f"cannot open {name}: {error.strerror}; upstream's prepro scripts write it") from None
+
+
+class COCOEvalCap:
+    """Scores from 0 to 1. It has no SPICE, and leaves out a metric that cannot be computed."""
+
+    def __init__(self, references: Any, results: Any, document_frequencies: str) -> None:
+        self.references, self.results = references, results
+        self.params = {"image_id": references.getImgIds()}
+        self.eval: dict[str, float] = {}
+
+    def evaluate(self) -> None:
+        keys = self.params["image_id"]
+        captions = [self.results.imgToAnns[key][0]["caption"] for key in keys]
+        references = [[each["caption"] for each in self.references.imgToAnns[key]] for key in keys]
+        scores = coco_scores(captions, references, "ptb")
+        self.eval = {name: value for name, value in scores.items() if not math.isnan(value)}
+
+
+def provide_scorers(hooks: Hooks) -> None:
+    """Those that exist only in upstream's Docker image, on pycocotools and pycocoevalcap."""
+    importlib.import_module("src.evalcap")
+    members: dict[str, dict[str, Any]] = {
+        "coco_caption.pycocotools.coco": {"COCO": importlib.import_module("pycocotools.coco").COCO},
+        "coco_caption.pycocoevalcap.eval": {"COCOEvalCap": COCOEvalCap},
+        # These two serve self-critical training, which the scripts never reach.
+        "coco_caption.pycocoevalcap.meteor.meteor": {},
+        "cider.pyciderevalcap.ciderD.ciderD": {},
+    }
+    parents = {name.rsplit(".", cut)[0] for name in members for cut in range(1, name.count(".") + 1)}
+    for name in (*sorted(parents), *members):
+        hooks.provide_unused(f"src.evalcap.{name}", **members.get(name, {}))

@@ -3,10 +3,9 @@
 import argparse
 from typing import Any
 
-from mams_patches.injection.script import HOOKS_NAME, current_hooks
 from mams_patches.swinbert import compat, options
-from mams_patches.swinbert.script.hooks import ScriptHooks
-from mams_patches.swinbert.script.training_hooks import TrainingHooks
+from mams_patches.swinbert.script_hooks import ScriptHooks, TrainingHooks
+from mams_patches.upstream.script import HOOKS_NAME, current_hooks
 
 _STAND_INS_NAME = "_mams_stand_ins"
 

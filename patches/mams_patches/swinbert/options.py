@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from mams_patches.errors import UserError
-from mams_patches.injection import flags
 from mams_patches.swinbert.settings import STAGES, check_video_shape
+from mams_patches.upstream import flags
 
 log = logging.getLogger(__name__)
 NO_WEIGHTS = "none"

@@ -15,13 +15,13 @@ from PIL import Image
 
 from mams_patches import ranks
 from mams_patches.hooks import Hooks
-from mams_patches.injection.recording import Recorded, Recording, Regression, Trial, become_script
-from mams_patches.injection.script import Original
 from mams_patches.models.weights import read_weights
-from mams_patches.swinbert import compat, export
+from mams_patches.swinbert import compat, data
 from mams_patches.swinbert.backbone import BACKBONE, SCRIPT
 from mams_patches.swinbert.options import NO_WEIGHTS
 from mams_patches.swinbert.settings import STAGES, SwinBertSettings
+from mams_patches.upstream.recording import Recorded, Recording, Regression, Trial, become_script
+from mams_patches.upstream.script import Original
 
 # Upstream has no flag for these, so the patched script gets upstream's values.
 _FIXED_DROPOUT = {"mams-drop-path": 0.2, "mams-attention-dropout": 0.1}
@@ -31,16 +31,16 @@ _IN_FP32 = {"mixed_precision_method": "apex", "amp_opt_level": 0}
 def record(trial: Trial, recording: Recording) -> None:
     assert trial.checkout is not None
     work, settings = trial.run.work, BACKBONE.settings(trial.run)
-    export.export_clips(work, trial.clips)
+    data.export_clips(work, trial.clips)
     rows = ((key, "{}", *map(_jpeg, BACKBONE.read(settings, clip))) for key, clip in enumerate(trial.clips))
-    export.write_tsv(work / json.loads((work / export.DATA_SET).read_bytes())["img"], rows)
+    data.write_tsv(work / json.loads((work / data.DATA_SET).read_bytes())["img"], rows)
     torch.save(read_weights(trial.weights), work / "model.bin")
     if not trial.is_ours:
         _resize_swin(trial.checkout, settings)
     options = {
         **dict(_FIXED_DROPOUT | _IN_FP32, device=ranks.device().type, restore_ratio=-1),
-        **dict(do_train=True, train_yaml=work / export.DATA_SET, num_train_epochs=1),
-        **dict(evaluate_during_training=True, val_yaml=work / export.DATA_SET),
+        **dict(do_train=True, train_yaml=work / data.DATA_SET, num_train_epochs=1),
+        **dict(evaluate_during_training=True, val_yaml=work / data.DATA_SET),
         **dict(pretrained_checkpoint=f"{work}/", transfer_method=0, per_gpu_train_batch_size=settings.batch_size),
         "mams-swin-weights": NO_WEIGHTS,
         "mams-decoder": "upstream",

@@ -6,8 +6,8 @@ import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from mams_patches.errors import UserError
-from mams_patches.models.vocabulary import FROM_CAPTIONS
-from mams_patches.runs.transformer_settings import TransformerSettings, dense_recipe
+from mams_patches.models.text import FROM_CAPTIONS
+from mams_patches.training.settings import TransformerSettings, dense_recipe
 
 FRAMES_PER_SLOT = 2
 PIXELS_PER_TOKEN = 32

@@ -1,1 +1,1 @@
-"""What goes on around a backbone's own training loop: batches, progress, checkpoints and stopping."""
+"""The run folder, and what goes on around a backbone's own training loop: batches, progress, saving and stopping."""

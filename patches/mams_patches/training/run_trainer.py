@@ -1,11 +1,14 @@
-"""The trainer of `mams train`: it also fixes the batches, validates, saves and resumes."""
+"""The trainer of `mams train`: it also fixes the batches, validates, saves and resumes.
+
+Calibration and validation give way, within one batch, when any rank is asked to stop.
+"""
 
 import logging
 import math
 import signal
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -13,16 +16,22 @@ import torch
 from mams_patches import ranks
 from mams_patches.data.manifest import Clip
 from mams_patches.errors import TrainingError, UserError
+from mams_patches.hooks import Hooks
+from mams_patches.models.calibration import calibrate
+from mams_patches.models.captioner import Captioner
+from mams_patches.models.captioning import each_prediction
+from mams_patches.models.precision import check_gpu_for_paper_size, warn_of_gpu_fault
 from mams_patches.models.weights import load_exactly, save_weights, save_with_torch
 from mams_patches.ranks import derived_seed
-from mams_patches.runs import checkpoints
-from mams_patches.runs.folder import Run
-from mams_patches.runs.settings import TrainSettings
-from mams_patches.training.measuring import calibrate_unless_stopped, score_unless_stopped
+from mams_patches.scoring import score
+from mams_patches.training import checkpoints
+from mams_patches.training.run import Run
 from mams_patches.training.sampling import epoch_loader, random_state, set_random_state
+from mams_patches.training.settings import TrainSettings
 from mams_patches.training.trainer import Epochs, Trainer, trainer_in_charge
 
 log = logging.getLogger(__name__)
+Stopped = Callable[[], int]
 
 
 def updates_per_epoch(settings: TrainSettings, clips: Sequence[Clip]) -> int:
@@ -47,8 +56,8 @@ class RunTrainer(Trainer):
 
     def __init__(self, run: Run, settings: TrainSettings, train: Sequence[Clip], val: Sequence[Clip]) -> None:
         if run.size == "paper":
-            ranks.check_gpu_for_paper_size()
-        ranks.warn_of_gpu_fault()
+            check_gpu_for_paper_size()
+        warn_of_gpu_fault()
         self.per_epoch = updates_per_epoch(settings, train)
         total = settings.steps or settings.epochs * self.per_epoch
         super().__init__(settings, run.logs, settings.accumulation, math.ceil(total / self.per_epoch))
@@ -184,3 +193,38 @@ class RunTrainer(Trainer):
         set_random_state(state["random"])
         if (mams := self.captioner.mams) is not None:
             mams.noise.set_state(state["noise"])
+
+
+def calibrate_unless_stopped(captioner: Captioner, clips: Sequence[Clip], limit: int, stopped: Stopped) -> bool:
+    """Whether it got to the end. If not, the model is left without thresholds."""
+    if any(ranks.gather(stopped())):
+        return False
+    with _batches_until(stopped, captioner):
+        calibrate(captioner, clips, limit)
+    if (was_cut := any(ranks.gather(stopped()))) and (mams := captioner.mams) is not None:
+        mams.calibration.values = mams.calibration.values[:0]
+    return not was_cut
+
+
+def score_unless_stopped(captioner: Captioner, clips: Sequence[Clip], metric: str, stopped: Stopped) -> float | None:
+    with _batches_until(stopped, captioner):
+        rows = list(each_prediction(captioner, clips[ranks.rank() :: ranks.world_size()]))
+    shares, requests = zip(*ranks.gather((rows, stopped())), strict=True)
+    if any(requests):
+        return None
+    captions = {row["id"]: row["caption"] for share in shares for row in share}
+    return score(captions, {clip.id: clip.captions for clip in clips}, [metric], tokenizer="python").values[metric]
+
+
+@contextmanager
+def _batches_until(stopped: Stopped, captioner: Captioner) -> Iterator[None]:
+    def batches(original: Callable[..., Any], clips: Sequence[Clip]) -> Iterator[Any]:
+        with closing(original(clips)) as coming:
+            for batch in coming:
+                yield batch
+                if stopped():
+                    return
+
+    with Hooks() as hooks:
+        hooks.wrap(captioner, "batches", batches)
+        yield

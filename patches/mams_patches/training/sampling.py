@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from mams_patches import ranks
 from mams_patches.ranks import derived_seed
-from mams_patches.runs.settings import TrainSettings
+from mams_patches.training.settings import TrainSettings
 
 
 def random_state() -> dict[str, Any]:

@@ -1,13 +1,17 @@
-"""The vocabulary and the four configuration folders that UniVL builds its model from."""
+"""The vocabulary and the folders that UniVL builds its model from: a run's four, or a Hugging Face BERT."""
 
+import hashlib
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from mams_patches.data.manifest import Clip
-from mams_patches.files import write_json
-from mams_patches.models.vocabulary import write_vocabulary
+from mams_patches.files import atomic_path, cache_dir, hold_cache, write_json
+from mams_patches.models.text import write_vocabulary
+from mams_patches.models.weights import read_weights, save_with_torch
 from mams_patches.univl.settings import POSITIONS, UniVLSettings
+from mams_patches.upstream.stand_ins import bert_file, bert_weights
 
 PARTS = ("bert", "visual", "cross", "decoder")
 
@@ -31,3 +35,28 @@ def write_assets(settings: UniVLSettings, clips: Sequence[Clip], assets: Path) -
     }
     for part in PARTS:
         write_json(assets / part / f"{part}_config.json", shared | own[part])
+
+
+def bert_folder(name: str, modules: Path, *, with_weights: bool) -> str:
+    """What to pass for `--bert_model name`, in place of UniVL's download from S3.
+
+    UniVL looks in its `modules` folder first, then at the name itself.
+    """
+    source = next((str(place.resolve()) for place in (modules / name, Path(name)) if place.exists()), name)
+    if Path(source).is_file() or (Path(source) / "bert_config.json").is_file():
+        return name
+    files = {"vocab.txt": bert_file(source, "vocab.txt"), "bert_config.json": bert_file(source, "config.json")}
+    if with_weights:
+        files["pytorch_model.bin"] = bert_weights(source)
+    identity = [(str(file.resolve()), file.stat().st_mtime_ns) for file in files.values()]
+    folder = cache_dir() / "univl-bert" / hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
+    hold_cache()
+    for target, file in files.items():
+        if (folder / target).is_file():
+            continue
+        if file.suffix == ".safetensors":
+            save_with_torch(read_weights(file), folder / target)
+        else:
+            with atomic_path(folder / target) as partial:
+                shutil.copyfile(file, partial)
+    return str(folder.resolve())

@@ -14,19 +14,18 @@ from mams_patches.data.frame_cache import check_videos
 from mams_patches.data.manifest import Clip, load_features
 from mams_patches.data.video import read_frames
 from mams_patches.errors import UserError
-from mams_patches.injection.flags import flags_for
-from mams_patches.injection.saved import SavedModel, read_overrides
-from mams_patches.injection.script import HOOKS_NAME, loaded_script, run_script
 from mams_patches.models.captioner import TrainedCaptioner
-from mams_patches.models.text.upstream import UpstreamText
-from mams_patches.models.vocabulary import bert_words
+from mams_patches.models.text import UpstreamText, bert_words
 from mams_patches.models.weights import account_for, read_weights, save_with_torch
-from mams_patches.runs.folder import Run
+from mams_patches.training.run import Run
 from mams_patches.training.run_trainer import RunTrainer
-from mams_patches.univl import assets, export, rows
+from mams_patches.univl import assets, data
 from mams_patches.univl.saved import read_saved
 from mams_patches.univl.script_hooks import PRETRAINING_HEADS
 from mams_patches.univl.settings import UniVLSettings, recipe
+from mams_patches.upstream.flags import flags_for
+from mams_patches.upstream.saved import SavedModel, read_overrides
+from mams_patches.upstream.script import HOOKS_NAME, loaded_script, run_script
 
 SCRIPT = "main_task_caption.py"
 _PRETRAINED = "https://github.com/microsoft/UniVL/releases/download/v0/univl.pretrained.bin"
@@ -76,7 +75,7 @@ class UniVLBackbone(Backbone[UniVLSettings]):
             if clip.features is None and settings.feature_model is not None:
                 continue
             try:
-                rows.model_rows(settings, clip)
+                data.model_rows(settings, clip)
             except UserError:
                 if not skip_bad or clip.features is None:
                     raise
@@ -84,7 +83,7 @@ class UniVLBackbone(Backbone[UniVLSettings]):
         return bad
 
     def export(self, run: Run, clips: Sequence[Clip]) -> None:
-        export.export_clips(run.work, clips, self.settings(run), with_captions=True)
+        data.export_clips(run.work, clips, self.settings(run), with_captions=True)
         if run.weights is not None:
             save_with_torch(read_weights(Path(run.weights)), run.work / _INITIAL_WEIGHTS)
 
@@ -116,9 +115,9 @@ class UniVLBackbone(Backbone[UniVLSettings]):
     def pictures(self, settings: UniVLSettings, clip: Clip) -> np.ndarray | None:
         if clip.video is None or not clip.video.exists():
             return None
-        available = len(rows.all_rows(settings, clip))
+        available = len(data.all_rows(settings, clip))
         frames = read_frames(clip.video, available, size=_THUMBNAIL, start=clip.start, end=clip.end)
-        return frames.pixels[rows.chosen_rows(settings, available)]
+        return frames.pixels[data.chosen_rows(settings, available)]
 
     def bench_clip(self, settings: UniVLSettings, stem: Path, random: np.random.Generator) -> Clip:
         np.save(stem.with_suffix(".npy"), random.normal(size=(settings.frames, _S3D_WIDTH)))
@@ -128,10 +127,10 @@ class UniVLBackbone(Backbone[UniVLSettings]):
     def training_arguments(self, run: Run, epochs: int) -> list[str]:
         settings = self.settings(run)
         options = {
-            "train_csv": run.work / export.IDS,
-            "val_csv": run.work / export.IDS,  # The script insists on one. Our own validation replaces its evaluation.
-            "data_path": run.work / export.TEXTS,
-            "features_path": run.work / export.FEATURES,
+            "train_csv": run.work / data.IDS,
+            "val_csv": run.work / data.IDS,  # The script insists on one. Our own validation replaces its evaluation.
+            "data_path": run.work / data.TEXTS,
+            "features_path": run.work / data.FEATURES,
             "epochs": epochs,
             "lr": settings.learning_rate,
             "coef_lr": settings.bert_rate_factor,

@@ -1,5 +1,6 @@
 """A UniVL model with its tokenizer, and MAMS attached to it."""
 
+import inspect
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -14,11 +15,10 @@ from mams_patches.data.manifest import Clip
 from mams_patches.hooks import Hooks
 from mams_patches.models.cached_search import Rules, beam_search, use_quick_layers
 from mams_patches.models.captioner import TrainedCaptioner
-from mams_patches.models.text.spelling import Spelling, as_written
-from mams_patches.univl import export
-from mams_patches.univl.adapter import Generator, UniVLAdapter, as_batch
-from mams_patches.univl.fast.decoder import CachedDecoder, speed_up_encoders, use_fused_attention
-from mams_patches.univl.fast.search import upstream_search
+from mams_patches.models.text import Spelling, as_written
+from mams_patches.univl import data
+from mams_patches.univl.adapter import Generator, UniVLAdapter, as_batch, generator_inputs
+from mams_patches.univl.fast import CachedDecoder, speed_up_encoders, use_fused_attention
 from mams_patches.univl.settings import UniVLSettings
 
 
@@ -53,8 +53,8 @@ class UniVLCaptioner(TrainedCaptioner):
         args = self.model.task_config
         with tempfile.TemporaryDirectory() as temporary:
             folder = Path(temporary)
-            export.export_clips(folder, clips, self.settings, with_captions=with_captions)
-            files = (folder / export.IDS, folder / export.TEXTS, folder / export.FEATURES)
+            data.export_clips(folder, clips, self.settings, with_captions=with_captions)
+            files = (folder / data.IDS, folder / data.TEXTS, folder / data.FEATURES)
             samples = self.script["Youcook_Caption_DataLoader"](
                 *files, self.tokenizer, max_words=args.max_words, max_frames=args.max_frames
             )
@@ -123,3 +123,25 @@ class UniVLCaptioner(TrainedCaptioner):
         # The class's, because the script's evaluation has put off the model's own call under a glance.
         text, video = type(self.model).get_sequence_visual_output(self.model, *inputs)
         return as_batch(text, video, text_mask=inputs[2], video_mask=inputs[4], **captions)
+
+
+def upstream_search(
+    script: dict[str, Any], tokenizer: Any, rules: Rules, generator: Generator, batch: Batch
+) -> list[list[int]]:
+    """The best token ids of each video, from the script's own `Beam` and `beam_decode_step`."""
+
+    def logits(text: Tensor, video: Tensor, text_ids: None, *masks_and_caption: Tensor, **flags: bool) -> Any:
+        return generator(text, video, *masks_and_caption)
+
+    decode_step = inspect.unwrap(script["beam_decode_step"])
+    device = batch.tokens.device
+    beams = [script["Beam"](rules.beams, device=device, tokenizer=tokenizer) for _ in range(len(batch))]
+    unfinished = list(range(len(batch)))
+    for length in range(1, rules.max_steps + 1):
+        rows = torch.tensor(unfinished, device=device).repeat_interleave(rules.beams)
+        text, video, *masks = generator_inputs(batch.take(rows))
+        places = {clip: place for place, clip in enumerate(unfinished)}
+        unfinished = decode_step(logits, beams, length, places, rules.beams, device, (text, video, None, *masks))
+        if not unfinished:
+            break
+    return [best for (best,) in script["collect_hypothesis_and_scores"](beams, 1)[0]]

@@ -9,8 +9,9 @@ import torch
 
 from mams_patches import ranks
 from mams_patches.hooks import Hooks, is_installed
-from mams_patches.injection.stand_ins.downloads import provide_download_clients, refuse_downloads
 from mams_patches.scoring.scores import coco_scores
+from mams_patches.upstream.script import run_on_any_device
+from mams_patches.upstream.stand_ins import provide_download_clients, refuse_downloads
 
 
 class NLGEval:
@@ -26,7 +27,7 @@ class NLGEval:
 
 def prepare_imports(hooks: Hooks) -> None:
     """Call before the script imports anything of UniVL's."""
-    ranks.run_on_any_device(hooks)
+    run_on_any_device(hooks)
     hooks.set(np, "float", float)
     if not is_installed("nlgeval"):
         hooks.provide("nlgeval", NLGEval=NLGEval)

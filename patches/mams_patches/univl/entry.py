@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
-from mams_patches.injection import flags
-from mams_patches.injection.script import HOOKS_NAME, current_hooks
 from mams_patches.univl import compat
 from mams_patches.univl.script_hooks import ScriptHooks
+from mams_patches.upstream import flags
+from mams_patches.upstream.script import HOOKS_NAME, current_hooks
 
 
 def install_hooks() -> None:

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from mams_patches.hooks import Hooks
-from mams_patches.injection.recording import Recording, Regression, Trial, become_script
-from mams_patches.injection.script import Original
 from mams_patches.univl import compat
 from mams_patches.univl.backbone import BACKBONE, SCRIPT
+from mams_patches.upstream.recording import Recording, Regression, Trial, become_script
+from mams_patches.upstream.script import Original
 
 
 def record(trial: Trial, recording: Recording) -> None:

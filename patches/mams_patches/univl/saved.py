@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from mams_patches.files import write_json
-from mams_patches.injection.saved import SavedModel, write_overrides
-from mams_patches.runs.settings import parse_value
+from mams_patches.training.settings import parse_value
 from mams_patches.univl.assets import PARTS
+from mams_patches.upstream.saved import SavedModel, write_overrides
 
 _STACKS = {part: f"{part}.{'decoder' if part == 'decoder' else 'encoder'}.layer" for part in PARTS}
 

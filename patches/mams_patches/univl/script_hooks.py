@@ -11,21 +11,20 @@ from torch import Tensor
 from mams_core import Glance
 from mams_patches.errors import UserError
 from mams_patches.hooks import Hooks
-from mams_patches.injection import flags
-from mams_patches.injection.script import Original, run_main
-from mams_patches.injection.sidecar import write_sidecar
 from mams_patches.models.calibration import calibrate, calibration_is_due
 from mams_patches.models.captioner import attach_mams
 from mams_patches.models.weights import MAMS_PREFIX, account_for, read_weights, restore_mams
-from mams_patches.runs.settings import CALIBRATION_CLIPS
 from mams_patches.training.engines.native import autocast
+from mams_patches.training.settings import CALIBRATION_CLIPS
 from mams_patches.training.trainer import trainer_in_charge
 from mams_patches.univl import compat
 from mams_patches.univl.adapter import as_batch
-from mams_patches.univl.assets import PARTS
-from mams_patches.univl.bert import bert_folder
+from mams_patches.univl.assets import PARTS, bert_folder
 from mams_patches.univl.captioner import UniVLCaptioner
 from mams_patches.univl.settings import UniVLSettings
+from mams_patches.upstream import flags
+from mams_patches.upstream.saved import write_sidecar
+from mams_patches.upstream.script import Original, run_main
 
 _CLIP = 1.0  # the norm that upstream's loop clips to
 PRETRAINING_HEADS = ("cls.*", "cls_visual.*")

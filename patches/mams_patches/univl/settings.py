@@ -4,8 +4,8 @@ from typing import Any, Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from mams_patches.models.vocabulary import FROM_CAPTIONS
-from mams_patches.runs.transformer_settings import TransformerSettings, dense_recipe
+from mams_patches.models.text import FROM_CAPTIONS
+from mams_patches.training.settings import TransformerSettings, dense_recipe
 
 POSITIONS = 512  # of the text, visual and decoder embeddings; the cross encoder has twice as many
 

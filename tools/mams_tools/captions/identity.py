@@ -8,8 +8,8 @@ from pathlib import Path
 from mams.streaming import Task
 from mams_patches.models import glance
 from mams_patches.models.source import Source
-from mams_patches.runs.checkpoints import WEIGHTS
 from mams_patches.sources import RunSource
+from mams_patches.training.checkpoints import WEIGHTS
 from mams_tools.captions.journal import Line
 
 

@@ -12,15 +12,14 @@ import torch
 
 from mams_patches.data.manifest import Clip, read_manifest, split_of
 from mams_patches.errors import UserError
-from mams_patches.files import read_record, write_json
+from mams_patches.files import is_run, read_record, write_json
 from mams_patches.hooks import Hooks
 from mams_patches.launch import in_background
 from mams_patches.models.captioning import Prediction
 from mams_patches.models.options import Routing
-from mams_patches.runs.checkpoints import is_finished
-from mams_patches.runs.folder import open_run
-from mams_patches.runs.layout import is_run
 from mams_patches.sources import RunSource
+from mams_patches.training.checkpoints import is_finished
+from mams_patches.training.run import open_run
 from mams_tools.demo import videos
 from mams_tools.evaluate.evaluation import cider_of_each, mean_frames, predict_clips, small_share
 from mams_tools.explain.page import write_page

@@ -15,9 +15,9 @@ from mams_patches.launch import check_rank_count, run_on_ranks
 from mams_patches.models.captioning import Prediction, predict
 from mams_patches.models.options import Routing, Wording, changed
 from mams_patches.models.source import Pretrained, Source
-from mams_patches.runs.folder import Run
 from mams_patches.scoring import METRICS, score
 from mams_patches.sources import RunSource
+from mams_patches.training.run import Run
 
 log = logging.getLogger(__name__)
 METRICS_FORMAT = 1

@@ -15,7 +15,7 @@ def export(
     as_json: JsonFlag = False,
 ) -> None:
     """Write a run's model and a model card to a folder that is fit for the hub."""
-    from mams_patches.runs.folder import open_run
+    from mams_patches.training.run import open_run
     from mams_tools.export import folder
 
     result = folder.export(open_run(run), out)

@@ -9,8 +9,8 @@ import jinja2
 from huggingface_hub import ModelCardData
 
 from mams_patches.files import read_record
-from mams_patches.runs.folder import Run
 from mams_patches.scoring import METRICS
+from mams_patches.training.run import Run
 from mams_tools.evaluate.evaluation import METRICS_FORMAT
 
 

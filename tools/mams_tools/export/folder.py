@@ -9,8 +9,8 @@ from typing import Any
 from mams_patches.backbone import describe_backbone
 from mams_patches.errors import UserError
 from mams_patches.files import failures_at, write_json, write_text
-from mams_patches.runs.checkpoints import WEIGHTS, Checkpoint, chosen_checkpoint, is_finished, new_checkpoint
-from mams_patches.runs.folder import EXPORTED, Run
+from mams_patches.training.checkpoints import WEIGHTS, Checkpoint, chosen_checkpoint, is_finished, new_checkpoint
+from mams_patches.training.run import EXPORTED, Run
 from mams_tools.export.card import model_card
 
 _FORMAT = 1

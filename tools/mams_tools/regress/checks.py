@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from mams_patches.injection.recording import Recording
+from mams_patches.upstream.recording import Recording
 from mams_tools.train.update_check import norm
 
 _LOSS_TOLERANCE = 1e-5

@@ -14,14 +14,13 @@ from mams_patches.backbone import Backbone
 from mams_patches.data.manifest import Clip, read_manifest, save_feature_file
 from mams_patches.data.video import write_video
 from mams_patches.errors import UserError
-from mams_patches.injection.recording import Recorded
 from mams_patches.models.captioner import TrainedCaptioner
 from mams_patches.models.weights import MAMS_PREFIX, read_weights, save_weights
-from mams_patches.runs.folder import Run
-from mams_patches.runs.settings import TrainSettings
-from mams_patches.series.checkouts import find_checkout, upstream
-from mams_patches.series.git import GitError, git
+from mams_patches.training.run import Run
 from mams_patches.training.run_trainer import RunTrainer
+from mams_patches.training.settings import TrainSettings
+from mams_patches.upstream.checkouts import GitError, find_checkout, git, upstream
+from mams_patches.upstream.recording import Recorded
 from mams_tools.demo.videos import draw_video
 
 CLIPS, BATCH = 4, 2

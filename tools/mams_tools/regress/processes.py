@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from mams_patches.errors import TrainingError
-from mams_patches.injection.recording import Recorded, Recording
 from mams_patches.launch import settle_child
+from mams_patches.upstream.recording import Recorded, Recording
 
 log = logging.getLogger(__name__)
 _LIBRARIES = ["torch._dynamo", "torch.utils.tensorboard", "transformers.modeling_utils"]

@@ -17,15 +17,15 @@ from mams_patches.backbone import load_backbone, packages_with
 from mams_patches.data.manifest import Clip
 from mams_patches.errors import UserError
 from mams_patches.hooks import Hooks
-from mams_patches.injection.recording import Recording, Regression, Trial
 from mams_patches.launch import check_rank_count
 from mams_patches.models.captioner import TrainedCaptioner
 from mams_patches.models.captioning import predict
 from mams_patches.models.weights import read_weights, save_weights
-from mams_patches.runs.folder import Run
-from mams_patches.runs.settings import EngineSettings
 from mams_patches.sources import checkout_for
 from mams_patches.training import engines
+from mams_patches.training.run import Run
+from mams_patches.training.settings import EngineSettings
+from mams_patches.upstream.recording import Recording, Regression, Trial
 from mams_tools.regress import inputs
 from mams_tools.regress.checks import Captions, Check, compare_captions, compare_gradients, compare_losses, nudge
 from mams_tools.regress.processes import record

@@ -16,7 +16,7 @@ from mams_patches.data.fields import some_of
 from mams_patches.data.manifest import Clip, digest, read_manifest
 from mams_patches.errors import UserError
 from mams_patches.files import cache_dir, read_record, write_json
-from mams_patches.series.checkouts import is_populated, upstream
+from mams_patches.upstream.checkouts import is_populated, upstream
 from mams_tools.reproduce import generated
 from mams_tools.reproduce.catalog import catalog
 from mams_tools.reproduce.options import Options

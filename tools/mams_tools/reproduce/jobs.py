@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from mams_core import MamsConfig
+from mams_patches.files import is_run
 from mams_patches.models.options import Routing
-from mams_patches.runs.checkpoints import is_finished
-from mams_patches.runs.folder import open_run
-from mams_patches.runs.layout import is_run
-from mams_patches.runs.settings import TrainSettings, format_value
-from mams_patches.series.checkouts import upstream
+from mams_patches.training.checkpoints import is_finished
+from mams_patches.training.run import open_run
+from mams_patches.training.settings import TrainSettings, format_value
+from mams_patches.upstream.checkouts import upstream
 from mams_tools.reproduce.inputs import LocalData, Weights, fingerprint
 from mams_tools.train.planning import Plan, Request
 

@@ -11,15 +11,15 @@ import torch
 from mams_patches.backbone import describe_backbone, load_backbone
 from mams_patches.data.manifest import read_manifest, split_of
 from mams_patches.errors import UserError
+from mams_patches.files import is_run
 from mams_patches.hooks import is_installed
 from mams_patches.launch import check_rank_count
 from mams_patches.models.source import without
-from mams_patches.runs.folder import open_run
-from mams_patches.runs.layout import is_run
-from mams_patches.runs.settings import TrainSettings
-from mams_patches.series.checkouts import find_checkout
-from mams_patches.series.patching import patch_status
 from mams_patches.training.engines import check_engine
+from mams_patches.training.run import open_run
+from mams_patches.training.settings import TrainSettings
+from mams_patches.upstream.checkouts import find_checkout
+from mams_patches.upstream.patching import patch_status
 from mams_tools.reproduce.catalog import catalog
 from mams_tools.reproduce.jobs import Job, harmless_settings
 from mams_tools.reproduce.options import Options

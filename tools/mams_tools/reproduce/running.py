@@ -17,14 +17,13 @@ from itertools import groupby
 import torch
 
 from mams_patches.errors import UserError, exit_status, one_line
-from mams_patches.files import write_json, write_json_lines, write_text
+from mams_patches.files import is_run, write_json, write_json_lines, write_text
 from mams_patches.hooks import Hooks
 from mams_patches.launch import on_stop_signals, settle_child
 from mams_patches.logs import configure_logging
 from mams_patches.models.options import Loading
-from mams_patches.runs.folder import open_run
-from mams_patches.runs.layout import is_run
 from mams_patches.sources import RunSource
+from mams_patches.training.run import open_run
 from mams_tools.evaluate.evaluation import predict_clips, split_clips
 from mams_tools.reproduce.inputs import fingerprint_files, require_unchanged
 from mams_tools.reproduce.jobs import Job, harmless_settings, named_routing

@@ -10,7 +10,7 @@ from typing import Any
 
 from mams_patches.errors import UserError
 from mams_patches.hooks import is_installed
-from mams_patches.runs.settings import TrainSettings
+from mams_patches.training.settings import TrainSettings
 from mams_tools.reproduce.inputs import fingerprint
 from mams_tools.reproduce.jobs import Job
 from mams_tools.reproduce.running import JobProcess, stop_all

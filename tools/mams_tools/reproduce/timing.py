@@ -14,8 +14,8 @@ from mams_patches.models.calibration import calibration_sample
 from mams_patches.models.captioner import Captioner
 from mams_patches.models.captioning import predict
 from mams_patches.models.options import Loading
-from mams_patches.runs.folder import Run
 from mams_patches.sources import RunSource
+from mams_patches.training.run import Run
 from mams_tools.bench.meters import hardware, timed
 
 FORMAT = 1

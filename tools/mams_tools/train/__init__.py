@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from mams_patches.errors import printable
-from mams_patches.runs.settings import format_value
+from mams_patches.training.settings import format_value
 from mams_tools import options
 from mams_tools.output import JsonFlag, emit
 

@@ -13,13 +13,12 @@ from pathlib import Path
 from mams_patches.backbone import load_backbone
 from mams_patches.data.manifest import Clip, read_manifest
 from mams_patches.errors import UserError
-from mams_patches.files import failures_at
-from mams_patches.runs.checkpoints import chosen_checkpoint, list_checkpoints
-from mams_patches.runs.folder import Run, open_run
-from mams_patches.runs.layout import RECORD, is_run
-from mams_patches.runs.settings import TrainSettings
+from mams_patches.files import RECORD, failures_at, is_run
 from mams_patches.scoring.scores import FEWEST_VIDEOS_FOR_CIDER
-from mams_patches.series.checkouts import upstream, upstream_names
+from mams_patches.training.checkpoints import chosen_checkpoint, list_checkpoints
+from mams_patches.training.run import Run, open_run
+from mams_patches.training.settings import TrainSettings
+from mams_patches.upstream.checkouts import upstream, upstream_names
 from mams_tools.train.planning import Plan, Request
 
 log = logging.getLogger(__name__)

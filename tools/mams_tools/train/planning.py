@@ -9,14 +9,14 @@ from typing import Any
 import torch
 
 from mams_core import METHODS, MamsConfig
-from mams_patches import ranks
 from mams_patches.backbone import describe_backbone, load_backbone
 from mams_patches.data.fields import MAX_FRAMES
 from mams_patches.errors import UserError
-from mams_patches.runs.checkpoints import list_checkpoints
-from mams_patches.runs.folder import Run, open_run
-from mams_patches.runs.layout import is_run
-from mams_patches.runs.settings import EngineSettings, TrainSettings
+from mams_patches.files import is_run
+from mams_patches.models.precision import warn_of_gpu_fault
+from mams_patches.training.checkpoints import list_checkpoints
+from mams_patches.training.run import Run, open_run
+from mams_patches.training.settings import EngineSettings, TrainSettings
 
 log = logging.getLogger(__name__)
 METHOD_FIELDS = tuple(each.name for each in fields(MamsConfig))
@@ -146,6 +146,6 @@ def _began_from(run: Run, weights: str) -> bool:
 def default_size(needs_no_gpu_here: bool) -> str:
     if torch.cuda.is_available() or needs_no_gpu_here:
         return "paper"
-    ranks.warn_of_gpu_fault()
+    warn_of_gpu_fault()
     log.info("no GPU, so the recipe is that of --size tiny")
     return "tiny"

@@ -9,24 +9,23 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from mams_patches import ranks
 from mams_patches.backbone import load_backbone
 from mams_patches.data.manifest import Clip, digest, read_manifest, split_of
 from mams_patches.errors import UserError, memory_cure
-from mams_patches.files import failures_at
+from mams_patches.files import failures_at, is_run
 from mams_patches.launch import check_rank_count, run_on_ranks
 from mams_patches.models.hub import NotDownloaded, without_downloads
+from mams_patches.models.precision import check_gpu_for_paper_size
 from mams_patches.models.source import without
-from mams_patches.runs import checkpoints
-from mams_patches.runs.checkpoints import is_finished, list_checkpoints
-from mams_patches.runs.folder import Run, open_run
-from mams_patches.runs.layout import is_run
-from mams_patches.runs.settings import TrainSettings
-from mams_patches.series.checkouts import find_checkout, upstream_names
-from mams_patches.series.patching import patch_status
 from mams_patches.sources import checkout_for
+from mams_patches.training import checkpoints
+from mams_patches.training.checkpoints import is_finished, list_checkpoints
 from mams_patches.training.engines import check_engine
+from mams_patches.training.run import Run, open_run
 from mams_patches.training.run_trainer import RunTrainer, updates_per_epoch
+from mams_patches.training.settings import TrainSettings
+from mams_patches.upstream.checkouts import find_checkout, upstream_names
+from mams_patches.upstream.patching import patch_status
 from mams_tools.train.creation import create_run, require_unused
 from mams_tools.train.planning import Plan, Request, check_same_run, make_plan, retuned
 from mams_tools.train.update_check import require_right_update
@@ -149,7 +148,7 @@ def preview(request: Request) -> dict[str, Any]:
     load_backbone(plan.backbone)
     check_engine(plan.settings)
     if plan.size == "paper":
-        ranks.check_gpu_for_paper_size()
+        check_gpu_for_paper_size()
     checkout = _checked_checkout(plan.backbone, request.checkout)
     train, val = usable_clips(plan.backbone, plan.settings.model_copy(update={"cache_frames": False}), manifest)
     per_epoch = updates_per_epoch(plan.settings, train)

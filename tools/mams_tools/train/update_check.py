@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from mams_patches import ranks
 from mams_patches.errors import TrainingError, UserError
 from mams_patches.models.precision import DTYPES
-from mams_patches.runs.settings import EngineSettings
 from mams_patches.training import engines
 from mams_patches.training.engines.nvidia_amp import has_nvidia_amp
+from mams_patches.training.settings import EngineSettings
 
 _LEAST_TOLERANCE = {"fp32": 1e-3, "fp16": 0.05, "bf16": 0.1}
 _MOST_TOLERANCE = 0.45  # An update of half or twice the size always fails.

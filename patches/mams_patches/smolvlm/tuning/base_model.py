@@ -5,9 +5,8 @@ import shutil
 from pathlib import Path
 
 from mams_patches.errors import UserError
-from mams_patches.files import read_record, write_json
+from mams_patches.files import read_record, sha256, write_json
 from mams_patches.models.hub import model_folder, read_model_json
-from mams_patches.runs.checksums import sha256
 from mams_patches.smolvlm.model import MODEL_FILES
 
 _FORMAT = 1

@@ -11,10 +11,10 @@ from mams_patches.data.manifest import Clip
 from mams_patches.models.glance import DINO
 from mams_patches.models.options import Precision
 from mams_patches.models.precision import native_precision
-from mams_patches.runs.settings import TrainSettings
 from mams_patches.smolvlm.adapter import BEAMS, FRAMES
 from mams_patches.smolvlm.model import DEFAULT_NAME, DINO_COVERAGE, SMALL_FRAMES
 from mams_patches.smolvlm.text import COUNTS, QUESTIONS
+from mams_patches.training.settings import TrainSettings
 
 
 class SmolVlmSettings(TrainSettings):

@@ -6,11 +6,11 @@ import os
 import torch
 from torch import nn
 
-from mams_patches import ranks
 from mams_patches.errors import UserError
 from mams_patches.hooks import is_installed
-from mams_patches.runs.settings import EngineSettings
+from mams_patches.models.precision import gpu_fault
 from mams_patches.training.engines.native import Engine, TorchEngine
+from mams_patches.training.settings import EngineSettings
 
 __all__ = ["Engine", "check_engine", "make_engine"]
 log = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ def check_engine(settings: EngineSettings) -> None:
     if precision == "fp16" and engine == "fairscale":
         raise UserError("fairscale cannot scale an fp16 loss on this torch; use precision=bf16 or another engine")
     if precision == "fp16" and not torch.cuda.is_available():
-        raise UserError(f"precision=fp16 needs a GPU; {ranks.gpu_fault() or 'use bf16 or fp32'}")
+        raise UserError(f"precision=fp16 needs a GPU; {gpu_fault() or 'use bf16 or fp32'}")
     if (
         precision == "bf16"
         and torch.cuda.is_available()

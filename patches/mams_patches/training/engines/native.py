@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from mams_patches import ranks
-from mams_patches.runs.settings import EngineSettings
+from mams_patches.training.settings import EngineSettings
 
 
 def autocast(precision: str) -> torch.autocast:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from mams_patches.files import read_record
-from mams_patches.runs.settings import TrainSettings
+from mams_patches.training.settings import TrainSettings
 from mams_tools.train.planning import Plan
 
 FORMAT = 1

@@ -19,7 +19,7 @@ from mams_patches import ranks
 from mams_patches.backbone import BENCH_CAPTION, load_backbone
 from mams_patches.data.manifest import Clip
 from mams_patches.files import write_json
-from mams_patches.models.vocabulary import build_vocabulary
+from mams_patches.models.text import build_vocabulary
 from mams_patches.sources import checkout_for
 from mams_tools.bench.meters import TensorMemory
 from mams_tools.reproduce.catalog import catalog

@@ -1,1 +1,0 @@
-"""Getting into an upstream script: running it, its flags, and stand-ins for packages that it imports."""

@@ -1,1 +1,0 @@
-"""Stand-ins for packages that several upstreams import. Each does the real job or raises when used."""

@@ -1,1 +1,0 @@
-"""Building the model from pretrained weights and checkpoints."""

@@ -1,1 +1,0 @@
-"""The run folder: its record, settings and checkpoints."""

@@ -1,1 +1,0 @@
-"""The fast path: cached decoding under upstream's rules of search."""

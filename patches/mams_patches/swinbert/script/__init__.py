@@ -1,1 +1,0 @@
-"""What a patched script gets at run time."""

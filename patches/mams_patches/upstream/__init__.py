@@ -1,0 +1,1 @@
+"""The backbones that are research repositories: their checkouts and patches, and running their scripts."""
