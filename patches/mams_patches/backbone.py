@@ -1,6 +1,5 @@
 """What the commands need from a backbone. Each has a `BACKBONE` in `mams_patches.NAME.backbone`."""
 
-import copy
 import importlib
 import pkgutil
 from abc import ABC, abstractmethod
@@ -8,27 +7,26 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, Generic, Literal, Self, TypeVar
+from typing import Any, Generic, Literal, TypeVar, cast
 
 import numpy as np
 
 import mams_patches
 from mams_core import MamsConfig
-from mams_patches.data.frame_cache import FrameCache, check_videos
-from mams_patches.data.manifest import Clip, video_of
-from mams_patches.data.segments import Reel, held
-from mams_patches.data.video import Frames, Sample, Video, read_frames, write_video
+from mams_patches.data.manifest import Clip
+from mams_patches.data.video import write_video
 from mams_patches.errors import UserError
-from mams_patches.files import cache_dir
 from mams_patches.hooks import is_installed
 from mams_patches.models.captioner import TrainedCaptioner
 from mams_patches.models.options import Loading
 from mams_patches.models.text import UpstreamText
 from mams_patches.models.weights import load_exactly
 from mams_patches.scoring.corpus import Tokenizer
+from mams_patches.training.clip_reader import ClipReader
 from mams_patches.training.run import Run, verify, verify_word_count
 from mams_patches.training.run_trainer import RunTrainer
 from mams_patches.training.settings import TrainSettings
+from mams_patches.upstream.checkouts import upstream, upstream_names
 from mams_patches.upstream.saved import SavedModel
 
 SettingsT = TypeVar("SettingsT", bound=TrainSettings)
@@ -54,9 +52,6 @@ class Backbone(ABC, Generic[SettingsT]):
     bench_settings: Mapping[str, Any] = MappingProxyType({})
     """Where `mams bench` departs from the paper-size recipe."""
     bench_steps = 12
-    telltale: str | None = None
-    """The name of a tensor that only checkpoints of this backbone's upstream script have."""
-    _reads_as_script = False
 
     @abstractmethod
     def recipe(self, size: str, method: str, dataset: str | None) -> dict[str, Any]:
@@ -74,6 +69,12 @@ class Backbone(ABC, Generic[SettingsT]):
     def open(self, run: Run, checkout: Path | None) -> AbstractContextManager[TrainedCaptioner]:
         """Build the run's model on this rank's device. The caller loads its weights."""
 
+    def settings(self, run: Run) -> SettingsT:
+        return self.settings_type.parse(run.settings)
+
+    def reader(self, settings: SettingsT) -> ClipReader:
+        return ClipReader(settings)
+
     def asset_files(self, settings: SettingsT) -> list[str]:
         """What `write_assets` wrote in release 0.1, whose runs do not list their assets."""
         return []
@@ -86,16 +87,10 @@ class Backbone(ABC, Generic[SettingsT]):
     def check(self, settings: SettingsT, config: MamsConfig | None) -> None:
         """Refuse settings that cannot work with this method."""
 
-    def upstream_text(self, settings: SettingsT) -> UpstreamText | None:
-        """What becomes of a caption in upstream's code, if that has a BERT tokenizer."""
-        return None
-
     def fit_to_captions(
         self, settings: SettingsT, captions: Sequence[str], assets: Path, given: Collection[str]
     ) -> SettingsT:
         """Before a new run trains, warn of captions that it cannot write. The `given` settings are the user's."""
-        if (text := self.upstream_text(settings)) is not None:
-            text.prepare(captions, assets, is_benchmark=settings.dataset is not None)
         return settings
 
     def settings_of(self, loading: Loading, name: str) -> dict[str, Any]:
@@ -123,6 +118,34 @@ class Backbone(ABC, Generic[SettingsT]):
         """A reference caption as upstream hands it to its scorer."""
         return caption
 
+    def bench_clip(self, settings: SettingsT, stem: Path, random: np.random.Generator) -> Clip:
+        """Write a clip of noise that fills the model's input, in a file whose name starts with `stem`."""
+        side = self.reader(settings).size or 224
+        write_video(
+            stem.with_suffix(".mkv"), random.integers(256, size=(settings.frames, side, side, 3), dtype=np.uint8), 8
+        )
+        return Clip(stem.name, "train", (BENCH_CAPTION,), video=stem.with_suffix(".mkv"))
+
+
+class UpstreamBackbone(Backbone[SettingsT]):
+    """One that runs from a checkout. Its script's own checkpoints can caption too, without a run."""
+
+    glances = has_int8 = True
+    telltale: str
+    """The name of a tensor that only checkpoints of this backbone's script have."""
+
+    @abstractmethod
+    def upstream_text(self, settings: SettingsT) -> UpstreamText:
+        """What becomes of a caption in upstream's code."""
+
+    @abstractmethod
+    def read_saved(self, saved: SavedModel, checkout: Path, assets: Path) -> None:
+        """Find the settings of a checkpoint that has the `telltale`, and write the assets that `open` needs."""
+
+    def script_reader(self, settings: SettingsT) -> ClipReader:
+        """What upstream's script evaluates on."""
+        return self.reader(settings)
+
     def fit_to_upstream_weights(self, settings: SettingsT, weights: Path) -> SettingsT:
         """`settings` with whatever a captioning checkpoint in upstream's format decides."""
         return settings
@@ -131,91 +154,11 @@ class Backbone(ABC, Generic[SettingsT]):
         """Load such a checkpoint into the model, accounting for every tensor."""
         load_exactly(captioner.model, weights)
 
-    def read_saved(self, saved: SavedModel, checkout: Path, assets: Path) -> None:
-        """Find the settings of a checkpoint that has the `telltale`, and write the assets that `open` needs."""
-        raise NotImplementedError
-
-    def script_frames(self, available: int, count: int) -> np.ndarray:
-        """Which `count` of a video's frames upstream's script evaluates on."""
-        raise NotImplementedError
-
-    def as_script(self) -> Self:
-        """This backbone, but reading the `script_frames` of a clip."""
-        twin = copy.copy(self)
-        twin._reads_as_script = True
-        return twin
-
-    def bench_clip(self, settings: SettingsT, stem: Path, random: np.random.Generator) -> Clip:
-        """Write a clip of noise that fills the model's input, in a file whose name starts with `stem`."""
-        side = self.frame_size(settings) or 224
-        write_video(
-            stem.with_suffix(".mkv"), random.integers(256, size=(settings.frames, side, side, 3), dtype=np.uint8), 8
-        )
-        return Clip(stem.name, "train", (BENCH_CAPTION,), video=stem.with_suffix(".mkv"))
-
-    def settings(self, run: Run) -> SettingsT:
-        return self.settings_type.parse(run.settings)
-
-    def frame_size(self, settings: SettingsT) -> int | None:
-        """The side of the square that videos are scaled and cropped to as they are read."""
-        return None
-
-    def frame_cache(self, settings: SettingsT) -> FrameCache:
-        return FrameCache(cache_dir() / "frames", settings.frames, self.frame_size(settings))
-
-    def unreadable(self, settings: SettingsT, clips: Sequence[Clip], skip_bad: bool) -> list[Clip]:
-        """The clips to leave out. Without `skip_bad`, the first of them is an error."""
-        for clip in clips:
-            if clip.video is None:
-                raise UserError(f"clip {clip.id} has no `video`, which this backbone reads; univl reads `features`")
-        workers = max(settings.workers, 1)
-        if settings.cache_frames:
-            return self.frame_cache(settings).fill(clips, workers, skip_bad)
-        return check_videos(clips, workers, skip_bad)
-
-    def decode(self, settings: SettingsT, reel: Reel, clip: Clip) -> Frames | Sample:
-        """The clip's frames, in the form that the captioner takes from a `Decoded` clip."""
-        if self._reads_as_script:
-            return reel.frames_at(self._script_times(settings, clip)[1], self.frame_size(settings))
-        return reel.frames_at(reel.video.middles(settings.frames, clip.start, clip.end), self.frame_size(settings))
-
-    def read(self, settings: SettingsT, clip: Clip) -> np.ndarray:
-        """The clip's frames, uint8 [T, H, W, 3]."""
-        if frames := held(clip, Frames):
-            return frames.pixels
-        if self._reads_as_script:
-            video, times = self._script_times(settings, clip)
-            return video.frames_at(times, self.frame_size(settings)).pixels
-        if settings.cache_frames:
-            return self.frame_cache(settings).read(clip).pixels
-        assert clip.video is not None
-        size = self.frame_size(settings)
-        return read_frames(clip.video, settings.frames, size=size, start=clip.start, end=clip.end).pixels
-
-    def times(self, settings: SettingsT, clip: Clip) -> np.ndarray | None:
-        """When each of those frames appears, in seconds; None where there are only features."""
-        if self.reads == "features":
-            return None
-        if frames := held(clip, Frames):
-            return frames.times
-        if self._reads_as_script:
-            return self._script_times(settings, clip)[1]
-        if settings.cache_frames:
-            return self.frame_cache(settings).read(clip).times
-        video = Video(video_of(clip))
-        return video.shown_at(video.middles(settings.frames, clip.start, clip.end))
-
-    def pictures(self, settings: SettingsT, clip: Clip) -> np.ndarray | None:
-        """The frames that a prediction's `frames` count, for display; None where there are only features."""
-        return self.read(settings, clip)
-
-    def _script_times(self, settings: SettingsT, clip: Clip) -> tuple[Video, np.ndarray]:
-        video = Video(video_of(clip))
-        start, end = video.segment(clip.start, clip.end)
-        # Times are rounded to milliseconds, and the frame that appears at the end belongs to the next segment.
-        first, last = np.searchsorted(video.frame_times, [start + 0.0015, end - 0.0015]) - 1
-        times = video.frame_times[max(first, 0) : max(first, last, 0) + 1]
-        return video, times[self.script_frames(len(times), settings.frames)]
+    def fit_to_captions(
+        self, settings: SettingsT, captions: Sequence[str], assets: Path, given: Collection[str]
+    ) -> SettingsT:
+        self.upstream_text(settings).prepare(captions, assets, is_benchmark=settings.dataset is not None)
+        return settings
 
 
 def packages_with(module: str) -> list[str]:
@@ -238,3 +181,12 @@ def load_backbone(name: str) -> Backbone[Any]:
     if missing := [package for package in backbone.packages if not is_installed(package)]:
         raise UserError(f"{name} needs {', '.join(missing)}; in the mams folder, run: pip install '.[{name}]'")
     return backbone
+
+
+def upstream_backbones() -> dict[str, UpstreamBackbone[Any]]:
+    """By name. As from `describe_backbone`, their packages may be missing."""
+    return {name: cast(UpstreamBackbone[Any], describe_backbone(name)) for name in upstream_names()}
+
+
+def load_upstream_backbone(name: str) -> UpstreamBackbone[Any]:
+    return cast(UpstreamBackbone[Any], load_backbone(upstream(name).name))

@@ -18,7 +18,14 @@ import numpy as np
 import torch
 
 from mams_patches import ranks
-from mams_patches.backbone import Backbone, describe_backbone, load_backbone, packages_with
+from mams_patches.backbone import (
+    Backbone,
+    UpstreamBackbone,
+    load_backbone,
+    load_upstream_backbone,
+    packages_with,
+    upstream_backbones,
+)
 from mams_patches.data.manifest import Clip, read_manifest
 from mams_patches.data.prefetch import for_each_video
 from mams_patches.data.segments import Reel
@@ -91,6 +98,7 @@ class TrainedSource(Source):
         self.name, self.backbone, self.config = name, run.backbone, run.mams
         self._backbone = backbone
         self._settings, self.reads = self._backbone.settings(run), self._backbone.reads
+        self._reader = backbone.reader(self._settings)
         self.batch_size = self._settings.eval_batch_size
         self._checkout = checkout
         self.stays_open = self._checkout is None
@@ -118,7 +126,7 @@ class TrainedSource(Source):
             self._load_weights(captioner)
             captioner.model.to(device)
             captioner.fast = self.loading.decoder == "fast"
-            captioner.times = functools.partial(self._backbone.times, self._settings)
+            captioner.read, captioner.times = self._reader.read, self._reader.times
             precision = run_precision(self.loading.precision, self._settings.precision, device)
             captioner.autocast = functools.partial(computing_in, precision, device)
             self._kept = captioner if self.stays_open else None
@@ -126,19 +134,19 @@ class TrainedSource(Source):
 
     def unreadable(self, clips: Sequence[Clip], skip_bad: bool) -> list[Clip]:
         if skip_bad or self.reads == "features" or any(clip.video is None for clip in clips):
-            return self._backbone.unreadable(self._settings, clips, skip_bad)
+            return self._reader.unreadable(clips, skip_bad)
 
         def check(clip: Clip) -> None:
             """This finds nearly every bad file, and without decoding it a second time."""
-            self._backbone.times(self._settings, clip)
+            self._reader.times(clip)
 
         return for_each_video(check, clips, self._settings.workers, skip_bad, "Checking")
 
     def decode(self, reel: Reel, clip: Clip, count: int) -> Frames | Sample:
-        return self._backbone.decode(self._settings, reel, clip)
+        return self._reader.decode(reel, clip)
 
     def pictures(self, clip: Clip) -> np.ndarray | None:
-        return self._backbone.pictures(self._settings, clip)
+        return self._reader.pictures(clip)
 
 
 class RunSource(TrainedSource):
@@ -182,15 +190,18 @@ class RunSource(TrainedSource):
 class ScriptSource(TrainedSource):
     """A checkpoint that an upstream script saved. A run that lasts as long as this object describes its model."""
 
+    _backbone: UpstreamBackbone[Any]
+
     def __init__(self, path: Path, loading: Loading) -> None:
         self.path = path = path.parent.resolve() / path.name
         if is_run(folder := path.parent.parent.parent) and path.parent.parent == open_run(folder).checkpoints:
             raise UserError(f"{path} belongs to a run; give the run's folder, {folder}")
         saved = SavedModel(path, loading.settings or {})
-        name = next((name for name in upstream_names() if describe_backbone(name).telltale in saved.tensors), None)
+        known = upstream_backbones()
+        name = next((name for name, each in known.items() if each.telltale in saved.tensors), None)
         if name is None:
-            raise UserError(f"{path} is no captioning checkpoint of {', '.join(upstream_names())}; give one, or a run")
-        backbone, checkout = load_backbone(name).as_script(), patched_checkout(name, loading.checkout)
+            raise UserError(f"{path} is no captioning checkpoint of {', '.join(known)}; give one, or a run")
+        backbone, checkout = load_upstream_backbone(name), patched_checkout(name, loading.checkout)
         folder = Path(tempfile.mkdtemp(prefix="mams-checkpoint-"))
         weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
         run = Run(folder, name, "baseline", "paper", 0, {}, None, str(path), (), "", None, {})
@@ -201,6 +212,7 @@ class ScriptSource(TrainedSource):
         settings = backbone.settings_type.parse(usual | saved.settings, METHOD_FIELDS).model_dump(mode="json")
         run = replace(run, method=method, mams=config, settings=settings)
         super().__init__(run, loading, str(path), backbone, checkout)
+        self._reader = backbone.script_reader(self._settings)
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         return ScriptSource, (self.path, self.loading)

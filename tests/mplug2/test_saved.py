@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from mams_core import MamsConfig
-from mams_patches.backbone import load_backbone
 from mams_patches.data.manifest import Clip
 from mams_patches.errors import UserError
+from mams_patches.mplug2.data import script_frames
 from mams_patches.upstream.script import loaded_script
 from mplug2.inputs import SCRIPT
 from support.saved import alone, evaluated_captions, loaded_captions, source_of
@@ -75,4 +75,4 @@ def test_the_frames_are_the_scripts(inputs):
         from dataset.video_utils.utils import get_frame_indices
 
     for available in (1, 3, 4, 7, 8, 101):
-        assert load_backbone("mplug2").script_frames(available, 4).tolist() == get_frame_indices(4, available, "middle")
+        assert script_frames(available, 4).tolist() == get_frame_indices(4, available, "middle")

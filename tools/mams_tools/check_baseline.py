@@ -1,7 +1,6 @@
 """`mams check-baseline`: whether one of upstream's own checkpoints scores here what upstream's README says."""
 
 import contextlib
-import functools
 import sys
 import tempfile
 from collections.abc import Mapping
@@ -69,7 +68,7 @@ def _measure(
     settings: Mapping[str, Any],
     predictions_file: Path | None,
 ) -> dict[str, Any]:
-    from mams_patches.backbone import load_backbone
+    from mams_patches.backbone import load_upstream_backbone
     from mams_patches.launch import check_rank_count, run_on_ranks
     from mams_patches.models.source import without
     from mams_patches.scoring import METRICS, score
@@ -79,7 +78,7 @@ def _measure(
     from mams_tools.train.planning import Request, make_plan
 
     check_rank_count(nproc)
-    backbone, dataset = load_backbone(released.backbone), catalog().datasets[released.dataset]
+    backbone, dataset = load_upstream_backbone(released.backbone), catalog().datasets[released.dataset]
     patched, everything = checkout_for(released.backbone, checkout), read_manifest(manifest)
     clips = split_of(everything, dataset.split, f"; upstream's score is on {dataset.label}'s")
     for clip in (clip for clip in clips if not clip.captions):
@@ -90,7 +89,7 @@ def _measure(
         plan = make_plan(replace(request, settings={"dataset": released.dataset, **settings}))
         plan = replace(plan, settings=backbone.fit_to_upstream_weights(plan.settings, weights))
         run = create_run(request, plan, [clip for clip in everything if clip.split == "train"] or clips, "")
-        clips = without(backbone.unreadable(backbone.settings(run), clips, plan.settings.skip_bad), clips)
+        clips = without(backbone.reader(backbone.settings(run)).unreadable(clips, plan.settings.skip_bad), clips)
         predictions = run_on_ranks(nproc, _predict_rank, run, weights, clips, patched)
     if predictions_file is not None:
         write_json_lines(predictions_file, predictions)
@@ -107,11 +106,11 @@ def _measure(
 
 
 def _predict_rank(run: "Run", weights: Path, clips: list[Clip], checkout: Path | None) -> list["Prediction"]:
-    from mams_patches.backbone import load_backbone
+    from mams_patches.backbone import load_upstream_backbone
     from mams_patches.models.captioning import predict
 
-    backbone = load_backbone(run.backbone)
+    backbone = load_upstream_backbone(run.backbone)
     with backbone.open(run, checkout) as captioner:
         backbone.load_upstream_weights(captioner, backbone.settings(run), weights)
-        captioner.times = functools.partial(backbone.times, backbone.settings(run))
+        captioner.times = backbone.reader(backbone.settings(run)).times
         return predict(captioner, clips)

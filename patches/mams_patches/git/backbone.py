@@ -1,6 +1,5 @@
 """GIT for the `mams` commands. It needs no checkout, so the training loop is ours."""
 
-import functools
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,6 +15,7 @@ from mams_patches.git.captioner import GitCaptioner
 from mams_patches.git.settings import PRETRAINED, GitSettings, recipe
 from mams_patches.models.captioner import attach_mams
 from mams_patches.models.text import read_tokenizer
+from mams_patches.training.clip_reader import ClipReader
 from mams_patches.training.loop import start_from, train_with_adamw
 from mams_patches.training.run import Run
 from mams_patches.training.run_trainer import RunTrainer
@@ -30,8 +30,8 @@ class GitBackbone(Backbone[GitSettings]):
     def recipe(self, size: str, method: str, dataset: str | None) -> dict[str, Any]:
         return recipe(size)
 
-    def frame_size(self, settings: GitSettings) -> int:
-        return settings.image_size
+    def reader(self, settings: GitSettings) -> ClipReader:
+        return ClipReader(settings, settings.image_size)
 
     def default_weights(self, settings: GitSettings) -> str | None:
         return None if settings.from_scratch else PRETRAINED
@@ -70,8 +70,7 @@ class GitBackbone(Backbone[GitSettings]):
         settings = self.settings(run)
         torch.manual_seed(run.seed)
         model = building.build_model(settings, run.assets).to(ranks.device())
-        read = functools.partial(self.read, settings)
-        captioner = GitCaptioner(model, read_tokenizer(run.assets), settings, read)
+        captioner = GitCaptioner(model, read_tokenizer(run.assets), settings, self.reader(settings).read)
         attach_mams(model, captioner.adapter, run.mams, run.seed)
         return captioner
 

@@ -73,6 +73,9 @@ class Captioner(ABC):
 class TrainedCaptioner(Captioner):
     """That of a backbone which `mams train` trains. Its batches are upstream's, of `eval_batch_size`."""
 
+    read: Callable[[Clip], np.ndarray] | None = None
+    """Where `load` gets a clip's frames, if it takes them all at once. A script that was started directly has none."""
+
     @abstractmethod
     def load(self, clips: Sequence[Clip], *, with_captions: bool = False) -> Iterable[Any]:
         """`with_captions` gives training batches, for `loss`."""

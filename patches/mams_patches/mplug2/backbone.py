@@ -1,17 +1,13 @@
 """mPLUG-2 for the `mams` commands. Upstream's `video_caption_mplug2.py` trains."""
 
-import functools
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any
-
-import numpy as np
 
 from mams_patches import ranks
-from mams_patches.backbone import Backbone
+from mams_patches.backbone import UpstreamBackbone
 from mams_patches.data.manifest import Clip
 from mams_patches.errors import UserError
 from mams_patches.hooks import Hooks
@@ -22,25 +18,22 @@ from mams_patches.mplug2.building import Start, build_model
 from mams_patches.mplug2.captioner import MPlug2Captioner
 from mams_patches.mplug2.saved import PRETRAINED_URL, ScriptCheckpoint, read_saved
 from mams_patches.mplug2.settings import MPlug2Settings, recipe
+from mams_patches.training.clip_reader import ClipReader, ScriptReader
 from mams_patches.training.run import Run
 from mams_patches.training.run_trainer import RunTrainer
 from mams_patches.upstream.flags import flags_for
-from mams_patches.upstream.saved import SavedModel
 from mams_patches.upstream.script import current_hooks, loaded_script, run_script
 from mams_patches.upstream.stand_ins import bert_weights
 
 SCRIPT = "video_caption_mplug2.py"
 
 
-class MPlug2Backbone(Backbone[MPlug2Settings]):
+class MPlug2Backbone(UpstreamBackbone[MPlug2Settings]):
     settings_type = MPlug2Settings
     packages = compat.PACKAGES
     bench_settings = MappingProxyType({"precision": "fp32"})
-    glances = has_int8 = True
     telltale = "visn_emb_norm.weight"
-
-    def recipe(self, size: str, method: str, dataset: str | None) -> dict[str, Any]:
-        return recipe(size, method, dataset)
+    recipe, read_saved = staticmethod(recipe), staticmethod(read_saved)
 
     def upstream_text(self, settings: MPlug2Settings) -> UpstreamText:
         return UpstreamText(settings.vocabulary, taught=data.without_punctuation)
@@ -59,8 +52,11 @@ class MPlug2Backbone(Backbone[MPlug2Settings]):
     def asset_files(self, settings: MPlug2Settings) -> list[str]:
         return [configuration.VOCABULARY]
 
-    def frame_size(self, settings: MPlug2Settings) -> int | None:
-        return settings.read_size
+    def reader(self, settings: MPlug2Settings) -> ClipReader:
+        return ClipReader(settings, settings.read_size)
+
+    def script_reader(self, settings: MPlug2Settings) -> ClipReader:
+        return ScriptReader(settings, settings.read_size, data.script_frames)
 
     def export(self, run: Run, clips: Sequence[Clip]) -> None:
         data.export_clips(run.work, clips)
@@ -98,7 +94,7 @@ class MPlug2Backbone(Backbone[MPlug2Settings]):
             config = configuration.write_config(Path(temporary), settings, run.assets, run.work / data.ANNOTATIONS, 1)
             tokenizer = script.BertTokenizer.from_pretrained(config["text_encoder"])
             model = build_model(config, tokenizer, Start(settings.vision_layers)).to(ranks.device())
-            captioner = MPlug2Captioner(model, config, settings, functools.partial(self.read, settings))
+            captioner = MPlug2Captioner(model, config, settings, self.reader(settings).read)
             compat.checkpoint_text_without_reentry(current_hooks())
             captioner.take_over_forward(current_hooks())
             attach_mams(model, captioner.adapter, run.mams, run.seed)
@@ -109,14 +105,6 @@ class MPlug2Backbone(Backbone[MPlug2Settings]):
         with Hooks() as hooks:
             checkpoint.hand_to_script(hooks, captioner, settings.ignore_weights, from_baseline=False)
             captioner.model.load_state_dict(checkpoint.state, strict=False)
-
-    def read_saved(self, saved: SavedModel, checkout: Path, assets: Path) -> None:
-        read_saved(saved, checkout, assets)
-
-    def script_frames(self, available: int, count: int) -> np.ndarray:
-        """The middle frame of each of `count` parts. A video with too few repeats its last."""
-        edges = np.linspace(0, available, min(count, available) + 1).astype(int)
-        return np.pad((edges[:-1] + edges[1:] - 1) // 2, (0, max(count - available, 0)), mode="edge")
 
 
 def _check_weights(settings: MPlug2Settings, weights: Path) -> None:

@@ -40,6 +40,12 @@ def read_exported_clips(hooks: Hooks, clips: Sequence[Clip], read: Callable[[Cli
     hooks.replace(importlib.import_module(_DATA_SETS), "read_frames_decord", read_frames)
 
 
+def script_frames(available: int, count: int) -> np.ndarray:
+    """The middle frame of each of `count` parts. A video with too few repeats its last."""
+    edges = np.linspace(0, available, min(count, available) + 1).astype(int)
+    return np.pad((edges[:-1] + edges[1:] - 1) // 2, (0, max(count - available, 0)), mode="edge")
+
+
 def random_frames(clip: Clip, count: int, size: int | None) -> np.ndarray:
     """Upstream's sampling for training, a random frame from each of `count` parts, within the clip's segment."""
     assert clip.video is not None

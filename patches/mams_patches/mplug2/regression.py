@@ -30,7 +30,7 @@ def record(trial: Trial, recording: Recording) -> None:
     work, settings = trial.run.work, BACKBONE.settings(trial.run)
     data.export_clips(work, trial.clips)
     for number, clip in enumerate(trial.clips):
-        write_video(work / f"{number}.mp4", BACKBONE.read(settings, clip), 8)
+        write_video(work / f"{number}.mp4", BACKBONE.reader(settings).read(clip), 8)
     tests = ({"video_id": str(number), "golden_captions": clip.captions} for number, clip in enumerate(trial.clips))
     write_json_lines(work / "test.jsonl", tests)
     torch.save({"model": read_weights(trial.weights)}, work / "start.pth")

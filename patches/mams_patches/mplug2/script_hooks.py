@@ -211,7 +211,7 @@ class RunHooks(ScriptHooks):
         trainer = trainer_in_charge.get()
         assert isinstance(trainer, RunTrainer) and isinstance(trainer.settings, MPlug2Settings)
         self.settings = settings = trainer.settings
-        self.read = functools.partial(BACKBONE.read, settings)
+        self.read = BACKBONE.reader(settings).read
         at_random = functools.partial(data.random_frames, count=settings.frames, size=settings.read_size)
         data.read_exported_clips(hooks, trainer.train_clips, self.read if settings.cache_frames else at_random)
         hooks.replace(script["utils"], "init_distributed_mode", self._already_distributed)

@@ -25,12 +25,27 @@ from mams_patches.smolvlm.tuning.base_model import bundled, record_base_model
 from mams_patches.smolvlm.tuning.captioner import TunedCaptioner
 from mams_patches.smolvlm.tuning.settings import SmolVlmSettings, recipe
 from mams_patches.smolvlm.videos import Footage
+from mams_patches.training.clip_reader import ClipReader
 from mams_patches.training.loop import start_from, train_with_adamw
 from mams_patches.training.run import Run
 from mams_patches.training.run_trainer import RunTrainer
 
 log = logging.getLogger(__name__)
 _MOST_TOKENS = 512
+
+
+class _SampleReader(ClipReader):
+    def decode(self, reel: Reel, clip: Clip) -> Sample:
+        return reel.sample(self.count, clip.start, clip.end)
+
+    def times(self, clip: Clip) -> np.ndarray:
+        if sample := held(clip, Sample):
+            return sample.times
+        video = Video(video_of(clip))
+        return np.unique(video.shown_at(self._moments(video, clip)))
+
+    def pictures(self, clip: Clip) -> np.ndarray:
+        return Footage(clip, self.count).thumbnails
 
 
 class SmolVlmBackbone(Backbone[SmolVlmSettings]):
@@ -88,21 +103,9 @@ class SmolVlmBackbone(Backbone[SmolVlmSettings]):
     def bundle(self, settings: SmolVlmSettings, assets: Path) -> dict[str, Any]:
         return {name: bundled(getattr(settings, name), assets, name) for name in ("model", "glance")}
 
-    def unreadable(self, settings: SmolVlmSettings, clips: Sequence[Clip], skip_bad: bool) -> list[Clip]:
+    def reader(self, settings: SmolVlmSettings) -> ClipReader:
         """What `cache_frames` keeps here is tokens, and only of the frames that a module asks for."""
-        return super().unreadable(settings.model_copy(update={"cache_frames": False}), clips, skip_bad)
-
-    def decode(self, settings: SmolVlmSettings, reel: Reel, clip: Clip) -> Sample:
-        return reel.sample(settings.frames, clip.start, clip.end)
-
-    def times(self, settings: SmolVlmSettings, clip: Clip) -> np.ndarray:
-        if sample := held(clip, Sample):
-            return sample.times
-        video = Video(video_of(clip))
-        return np.unique(video.shown_at(video.middles(settings.frames, clip.start, clip.end)))
-
-    def pictures(self, settings: SmolVlmSettings, clip: Clip) -> np.ndarray:
-        return Footage(clip, settings.frames).thumbnails
+        return _SampleReader(settings.model_copy(update={"cache_frames": False}))
 
     def _build(self, run: Run) -> TunedCaptioner:
         settings = self.settings(run)

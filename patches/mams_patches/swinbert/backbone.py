@@ -1,17 +1,13 @@
 """SwinBERT for the `mams` commands. Upstream's `run_caption_VidSwinBert.py` trains."""
 
-import functools
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-
 from mams_patches import ranks
-from mams_patches.backbone import Backbone
+from mams_patches.backbone import UpstreamBackbone
 from mams_patches.data.manifest import Clip
 from mams_patches.errors import UserError
 from mams_patches.files import write_json
@@ -32,10 +28,11 @@ from mams_patches.swinbert.settings import (
     recipe,
 )
 from mams_patches.swinbert.weights import MASK, VIDEO_SWIN_HOME
+from mams_patches.training.clip_reader import ClipReader, ScriptReader
 from mams_patches.training.run import Run
 from mams_patches.training.run_trainer import RunTrainer
 from mams_patches.upstream.flags import flags_for
-from mams_patches.upstream.saved import SavedModel, read_overrides
+from mams_patches.upstream.saved import read_overrides
 from mams_patches.upstream.script import HOOKS_NAME, loaded_script, run_script
 
 SCRIPT = "src/tasks/run_caption_VidSwinBert.py"
@@ -45,16 +42,13 @@ _MASK_EXPANSIONS = {"random": -1, "diagonal": 0, "bilinear": 1}
 _MOST_MASKED_WORDS = 45
 
 
-class SwinBertBackbone(Backbone[SwinBertSettings]):
+class SwinBertBackbone(UpstreamBackbone[SwinBertSettings]):
     settings_type = SwinBertSettings
     frames_per_slot = FRAMES_PER_SLOT
     packages = ("addict", "easydict", "einops", "six", "yaml")
     bench_steps = 19
-    glances = has_int8 = True
     telltale = "trans_encoder.bert.img_embedding.weight"
-
-    def recipe(self, size: str, method: str, dataset: str | None) -> dict[str, Any]:
-        return recipe(size, method, dataset)
+    recipe, read_saved = staticmethod(recipe), staticmethod(read_saved)
 
     def upstream_text(self, settings: SwinBertSettings) -> UpstreamText:
         return UpstreamText(settings.vocabulary, settings.max_words, own_tokens=2)
@@ -81,8 +75,11 @@ class SwinBertBackbone(Backbone[SwinBertSettings]):
     def asset_files(self, settings: SwinBertSettings) -> list[str]:
         return ["config.json", *["vocab.txt"] * (settings.vocabulary != FROM_CHECKOUT)]
 
-    def frame_size(self, settings: SwinBertSettings) -> int | None:
-        return settings.resolution if settings.crop == "centre" else None
+    def reader(self, settings: SwinBertSettings) -> ClipReader:
+        return ClipReader(settings, settings.resolution if settings.crop == "centre" else None)
+
+    def script_reader(self, settings: SwinBertSettings) -> ClipReader:
+        return ScriptReader(settings, self.reader(settings).size, data.script_frames)
 
     def export(self, run: Run, clips: Sequence[Clip]) -> None:
         data.export_clips(run.work, clips)
@@ -126,7 +123,7 @@ class SwinBertBackbone(Backbone[SwinBertSettings]):
             model.freeze_backbone(args.freeze_backbone)
             hooks.attach(model)
             model.to(ranks.device())
-            hooks.captioner.read = functools.partial(self.read, self.settings(run))
+            hooks.captioner.read = self.reader(self.settings(run)).read
             yield hooks.captioner
 
     def fit_to_upstream_weights(self, settings: SwinBertSettings, weights: Path) -> SwinBertSettings:
@@ -137,13 +134,6 @@ class SwinBertBackbone(Backbone[SwinBertSettings]):
             return settings.model_copy(update={"learn_mask": False})
         slots = math.isqrt(len(mask)) // (settings.resolution // PIXELS_PER_TOKEN) ** 2
         return settings.model_copy(update={"frames": max(slots, 1) * FRAMES_PER_SLOT})
-
-    def read_saved(self, saved: SavedModel, checkout: Path, assets: Path) -> None:
-        read_saved(saved, checkout, assets)
-
-    def script_frames(self, available: int, count: int) -> np.ndarray:
-        """Evenly spaced from the first to the last, and rounded as torch rounds them."""
-        return torch.linspace(0, available - 1, count).long().numpy()
 
     def _arguments(self, run: Run, checkout: Path, of_task: dict[str, Any]) -> list[str]:
         settings = self.settings(run)

@@ -46,6 +46,11 @@ def channels_first(pixels: np.ndarray) -> Tensor:
     return torch.from_numpy(pixels).permute(0, 3, 1, 2)
 
 
+def script_frames(available: int, count: int) -> np.ndarray:
+    """Evenly spaced from the first to the last, and rounded as torch rounds them."""
+    return torch.linspace(0, available - 1, count).long().numpy()
+
+
 def extract_frames(
     path: str,
     target_fps: int,
@@ -64,8 +69,7 @@ def extract_frames(
     if start is not None and end is not None:
         first, last = np.searchsorted(times, video.segment(start, end), side="right") - 1
         times = times[first : last + 1]
-    chosen = torch.linspace(0, len(times) - 1, num_frames).long().numpy()
-    return channels_first(video.frames_at(times[chosen]).pixels), None
+    return channels_first(video.frames_at(times[script_frames(len(times), num_frames)]).pixels), None
 
 
 def refuse_damaged_frames(samples: Any) -> None:

@@ -32,7 +32,7 @@ def record(trial: Trial, recording: Recording) -> None:
     assert trial.checkout is not None
     work, settings = trial.run.work, BACKBONE.settings(trial.run)
     data.export_clips(work, trial.clips)
-    rows = ((key, "{}", *map(_jpeg, BACKBONE.read(settings, clip))) for key, clip in enumerate(trial.clips))
+    rows = ((key, "{}", *map(_jpeg, BACKBONE.reader(settings).read(clip))) for key, clip in enumerate(trial.clips))
     data.write_tsv(work / json.loads((work / data.DATA_SET).read_bytes())["img"], rows)
     torch.save(read_weights(trial.weights), work / "model.bin")
     if not trial.is_ours:

@@ -1,6 +1,5 @@
 """Wrappers for the functions of upstream's two scripts. Each is named after the one that it wraps."""
 
-import functools
 import importlib
 import itertools
 import logging
@@ -162,7 +161,7 @@ class TrainingHooks(ScriptHooks):
     def attach(self, model: Any) -> None:
         super().attach(model)
         if isinstance(run := self.trainer, RunTrainer):
-            self.captioner.read = functools.partial(load_backbone(run.run.backbone).read, run.settings)
+            self.captioner.read = load_backbone(run.run.backbone).reader(run.settings).read
 
     def build_dataset(self, original: Original, args: Any, yaml_file: str, tokenizer: Any, is_train: bool) -> Any:
         places = (Path(yaml_file), Path(args.data_dir, yaml_file))

@@ -4,19 +4,17 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any
 
 import numpy as np
 
 from mams_patches import ranks
-from mams_patches.backbone import BENCH_CAPTION, Backbone
-from mams_patches.data.frame_cache import check_videos
+from mams_patches.backbone import BENCH_CAPTION, Backbone, UpstreamBackbone
 from mams_patches.data.manifest import Clip, load_features
-from mams_patches.data.video import read_frames
 from mams_patches.errors import UserError
 from mams_patches.models.captioner import TrainedCaptioner
 from mams_patches.models.text import UpstreamText, bert_words
 from mams_patches.models.weights import account_for, read_weights, save_with_torch
+from mams_patches.training.clip_reader import ClipReader
 from mams_patches.training.run import Run
 from mams_patches.training.run_trainer import RunTrainer
 from mams_patches.univl import assets, data
@@ -24,28 +22,24 @@ from mams_patches.univl.saved import read_saved
 from mams_patches.univl.script_hooks import PRETRAINING_HEADS
 from mams_patches.univl.settings import UniVLSettings, recipe
 from mams_patches.upstream.flags import flags_for
-from mams_patches.upstream.saved import SavedModel, read_overrides
+from mams_patches.upstream.saved import read_overrides
 from mams_patches.upstream.script import HOOKS_NAME, loaded_script, run_script
 
 SCRIPT = "main_task_caption.py"
 _PRETRAINED = "https://github.com/microsoft/UniVL/releases/download/v0/univl.pretrained.bin"
 _INITIAL_WEIGHTS = "initial.bin"
-_THUMBNAIL = 224
 _S3D_WIDTH = 1024  # of the features that upstream publishes
 
 
-class UniVLBackbone(Backbone[UniVLSettings]):
+class UniVLBackbone(UpstreamBackbone[UniVLSettings]):
     settings_type = UniVLSettings
     reads = "features"
     tokenizer = "none"
     asset_settings = (*Backbone.asset_settings, "width", "heads", "dropout", "feature_width")
     packages = ("pandas",)
     bench_settings = MappingProxyType({"frames": 96})
-    glances = has_int8 = True
     telltale = "normalize_video.visual_norm2d.weight"
-
-    def recipe(self, size: str, method: str, dataset: str | None) -> dict[str, Any]:
-        return recipe(size, method, dataset)
+    recipe, read_saved = staticmethod(recipe), staticmethod(read_saved)
 
     def upstream_text(self, settings: UniVLSettings) -> UpstreamText:
         return UpstreamText(settings.vocabulary, settings.max_words, own_tokens=1, tidies=False)
@@ -68,19 +62,8 @@ class UniVLBackbone(Backbone[UniVLSettings]):
     def asset_files(self, settings: UniVLSettings) -> list[str]:
         return ["bert/vocab.txt", *(f"{part}/{part}_config.json" for part in assets.PARTS)]
 
-    def unreadable(self, settings: UniVLSettings, clips: Sequence[Clip], skip_bad: bool) -> list[Clip]:
-        videos = [clip for clip in clips if clip.features is None and settings.feature_model is not None]
-        bad = check_videos(videos, max(settings.workers, 1), skip_bad)
-        for clip in clips:
-            if clip.features is None and settings.feature_model is not None:
-                continue
-            try:
-                data.model_rows(settings, clip)
-            except UserError:
-                if not skip_bad or clip.features is None:
-                    raise
-                bad.append(clip)
-        return bad
+    def reader(self, settings: UniVLSettings) -> ClipReader:
+        return data.FeatureReader(settings)
 
     def export(self, run: Run, clips: Sequence[Clip]) -> None:
         data.export_clips(run.work, clips, self.settings(run), with_captions=True)
@@ -108,16 +91,6 @@ class UniVLBackbone(Backbone[UniVLSettings]):
         state = read_weights(weights)
         account_for(captioner.model, state, weights, may_add=PRETRAINING_HEADS)
         captioner.model.load_state_dict(state, strict=False)
-
-    def read_saved(self, saved: SavedModel, checkout: Path, assets: Path) -> None:
-        read_saved(saved, checkout, assets)
-
-    def pictures(self, settings: UniVLSettings, clip: Clip) -> np.ndarray | None:
-        if clip.video is None or not clip.video.exists():
-            return None
-        available = len(data.all_rows(settings, clip))
-        frames = read_frames(clip.video, available, size=_THUMBNAIL, start=clip.start, end=clip.end)
-        return frames.pixels[data.chosen_rows(settings, available)]
 
     def bench_clip(self, settings: UniVLSettings, stem: Path, random: np.random.Generator) -> Clip:
         np.save(stem.with_suffix(".npy"), random.normal(size=(settings.frames, _S3D_WIDTH)))

@@ -11,12 +11,44 @@ from typing import Any
 
 import numpy as np
 
+from mams_patches.data.frame_cache import check_videos
 from mams_patches.data.manifest import Clip, load_features
+from mams_patches.data.video import read_frames
 from mams_patches.errors import UserError
 from mams_patches.files import atomic_path, write_text
+from mams_patches.training.clip_reader import ClipReader
 from mams_patches.univl.settings import UniVLSettings
 
 IDS, TEXTS, FEATURES = "clips.csv", "texts.pickle", "features.pickle"
+_THUMBNAIL = 224
+
+
+class FeatureReader(ClipReader):
+    def __init__(self, settings: UniVLSettings) -> None:
+        super().__init__(settings)
+        self.settings = settings
+
+    def unreadable(self, clips: Sequence[Clip], skip_bad: bool) -> list[Clip]:
+        extracts = self.settings.feature_model is not None
+        bad = check_videos([clip for clip in clips if extracts and clip.features is None], self.workers, skip_bad)
+        for clip in (clip for clip in clips if not extracts or clip.features is not None):
+            try:
+                model_rows(self.settings, clip)
+            except UserError:
+                if not skip_bad or clip.features is None:
+                    raise
+                bad.append(clip)
+        return bad
+
+    def times(self, clip: Clip) -> None:
+        return None
+
+    def pictures(self, clip: Clip) -> np.ndarray | None:
+        if clip.video is None or not clip.video.exists():
+            return None
+        available = len(all_rows(self.settings, clip))
+        frames = read_frames(clip.video, available, size=_THUMBNAIL, start=clip.start, end=clip.end)
+        return frames.pixels[chosen_rows(self.settings, available)]
 
 
 def chosen_rows(settings: UniVLSettings, available: int) -> np.ndarray:

@@ -55,7 +55,7 @@ def run_checks(request: Request) -> tuple[Plan, list[Check]]:
         inputs.captioned_clips(request.data) if request.data else inputs.generate_clips(backbone, plan.settings, folder)
     )
     clips = [replace(clip, captions=clip.captions[:1]) for clip in known[: inputs.CLIPS]]
-    backbone.unreadable(plan.settings, clips, skip_bad=False)
+    backbone.reader(plan.settings).unreadable(clips, skip_bad=False)
     plain = replace(plan, settings=plan.settings.model_copy(update=_PLAIN))
     run = create_run(replace(request, out=folder / "run", data=request.data or folder), plain, known, data_digest="")
     weights, checks = folder / "weights.safetensors", []

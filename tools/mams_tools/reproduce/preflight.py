@@ -127,7 +127,7 @@ def _check_clips(job: Job) -> None:
     clips = [clip for clip in read_manifest(job.data.manifest) if clip.split in job.data.fingerprints]
     settings = job.plan.settings
     try:
-        without(describe_backbone(job.plan.backbone).unreadable(settings, clips, settings.skip_bad), clips)
+        without(describe_backbone(job.plan.backbone).reader(settings).unreadable(clips, settings.skip_bad), clips)
     except UserError as error:
         raise UserError(str(error).replace("--skip-bad", "--set skip_bad=true")) from None
 

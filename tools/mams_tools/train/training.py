@@ -82,7 +82,9 @@ def usable_clips(name: str, settings: TrainSettings, manifest: Path) -> tuple[li
         splits[1] = split_of(clips, "val", " to choose the checkpoint on; add some, or --set checkpoint=last")
     for clip in (clip for split in splits for clip in split if not clip.captions):
         raise UserError(f"{manifest}: {clip.split} clip {clip.id} has no captions; add some, or remove it")
-    train_clips, val_clips = (without(backbone.unreadable(settings, each, settings.skip_bad), each) for each in splits)
+    train_clips, val_clips = (
+        without(backbone.reader(settings).unreadable(each, settings.skip_bad), each) for each in splits
+    )
     updates_per_epoch(settings, train_clips)
     return train_clips, val_clips
 
