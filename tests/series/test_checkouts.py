@@ -118,7 +118,7 @@ def test_refusal_names_the_original(toy):
 
 def test_concurrent_callers_share_one_whole_copy_after_a_killed_one(toy):
     def killed():
-        patched_copy.apply_series = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        os.rename = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
         patched_checkout("toy", checkout)
 
     checkout = toy.checkout()

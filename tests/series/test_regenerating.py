@@ -1,11 +1,12 @@
+import io
 import random
 import shutil
 
 import pytest
 
 from mams_patches.errors import UserError
-from mams_patches.upstream.patching import added_hunks, apply_series, insert_hunks, read_series, revert_series
-from mams_patches.upstream.regenerating import regenerate_series
+from mams_patches.upstream.patching import apply_series, read_series, revert_series
+from mams_patches.upstream.regenerating import added_hunks, regenerate_series
 from support.series import FILES, PATCHED, Toy, contents, git, snapshot, write
 
 
@@ -15,7 +16,7 @@ def toy(tmp_path, monkeypatch):
 
 
 def reasons():
-    return {patch.name: patch.reason for patch in read_series("toy").values()}
+    return {patch.file.name: patch.reason for patch in read_series("toy").values()}
 
 
 def test_any_insertion_is_add_only():
@@ -24,7 +25,10 @@ def test_any_insertion_is_add_only():
     for _ in range(500):
         new = generator.choices([b"a\n", b"b\n", b"\n", b"c\rd\n"], k=generator.randrange(14))
         before = b"".join(line for line in new if generator.random() < 0.6)
-        assert insert_hunks(before, added_hunks(before, b"".join(new), "a.py")) == b"".join(new)
+        lines = io.BytesIO(before).readlines()
+        for start, added in added_hunks(before, b"".join(new), "a.py").items():
+            lines[start - 1 : start - 1] = added
+        assert lines == new
 
 
 def test_patch_quotes_nothing_and_states_its_reason(toy):

@@ -47,11 +47,11 @@ def test_shipped_series(name, tmp_path, monkeypatch):
         git(tmp_path, "clone", "-q", "--no-checkout", "--no-hardlinks", "-c", "core.autocrlf=false", original, copy)
         git(copy, "reset", "-q", pinned)
         # Source only, because the history of some checkouts lacks the large videos.
-        git(copy, "checkout", "-q", "--", "*.py", *(patch.path for patch in series.values() if patch.before))
+        git(copy, "checkout", "-q", "--", "*.py", *(path for path, patch in series.items() if patch.entry.before))
     pristine = snapshot(ours)
 
     assert apply_series(name, ours) == list(series)
-    git(theirs, "apply", "--unidiff-zero", *(checkouts.series_folder(name) / patch.name for patch in series.values()))
+    git(theirs, "apply", "--unidiff-zero", *(patch.file for patch in series.values()))
     assert contents(ours) == contents(theirs)
 
     shipped = checkouts.series_folder(name)

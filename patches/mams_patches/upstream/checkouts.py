@@ -10,6 +10,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import filelock
+
 import mams_patches
 from mams_patches.errors import UserError
 
@@ -83,18 +85,14 @@ def working_in(folder: Path, *, create: bool = False) -> Iterator[None]:
 
     The lock is on the folder itself: a lock file would be left in the checkout, and cannot be made in a read-only one.
     """
-    import fcntl  # POSIX only, and commands that need no checkout import this module too
-
     try:
         if create:
             folder.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(folder, os.O_RDONLY)
         try:
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
+            if not filelock.lock_descriptor(descriptor, blocking=False):
                 log.info("Waiting for another mams process to finish in %s", folder)
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
+                filelock.lock_descriptor(descriptor)
             yield
         finally:
             os.close(descriptor)

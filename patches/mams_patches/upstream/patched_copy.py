@@ -12,10 +12,14 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from mams_patches.errors import UserError
 from mams_patches.files import cache_dir, can_write_in, hold_cache
 from mams_patches.upstream.checkouts import find_checkout, working_in
-from mams_patches.upstream.patching import RECORD, STAGED_SUFFIX, Survey, apply_series, patch_status, render, surveyed
+from mams_patches.upstream.patching import (
+    RECORD,
+    STAGED_SUFFIX,
+    Record,
+    Survey,
+)
 
 log = logging.getLogger(__name__)
 LEFT_OUT = {".git", "__pycache__", ".mypy_cache", ".pytest_cache", ".ruff_cache"}
@@ -32,27 +36,36 @@ class Item:
     executable: bool = False
 
 
-def patched_copy(found: Survey) -> Path:
-    targets = {found.checkout / target.path for target in found.targets} | {found.checkout / RECORD}
-    # The source is read once, so that a copy holds exactly the bytes that it is named after.
-    items = list(_walk(found.checkout, found.checkout, targets))
+def patched_checkout(name: str, explicit: Path | None = None) -> Path:
+    """The checkout itself if it holds the current series, else a patched copy in the cache. Treat it as read-only."""
+    with working_in(checkout := find_checkout(name, explicit)):
+        (found := Survey(name, checkout)).require_patchable()
+        if found.state == "patched":
+            return checkout
+        # The source is read once, so that a copy holds exactly the bytes that it is named after.
+        items = _patched_items(found)
     # The original's path counts because the links lead there.
-    identity = ascii((str(found.checkout), [render(patch) for patch in found.series.values()], items))
-    copy = _store() / f"{found.upstream.folder}-{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
+    identity = hashlib.sha256(ascii((str(checkout), items)).encode()).hexdigest()[:16]
+    copy = _store() / f"{found.upstream.folder}-{identity}"
     hold_cache()
-    if not can_write_in(copy.parent) and not _is_intact(copy, found, items):
+    if not can_write_in(copy.parent) and not _is_intact(copy, items):
         copy = _temporary_store() / copy.name
     with working_in(copy.parent, create=True):
-        if not _is_intact(copy, found, items):
-            log.info("Patching a copy of %s in %s", found.checkout, copy)
-            # One name for every build, so that the next one clears what a killed one left.
-            partial = copy.with_name(".partial")
-            shutil.rmtree(partial, ignore_errors=True)
-            _build(partial, found.checkout, items)
-            apply_series(found.upstream.name, partial)
-            shutil.rmtree(copy, ignore_errors=True)
-            partial.rename(copy)
+        if not _is_intact(copy, items):
+            log.info("Patching a copy of %s in %s", checkout, copy)
+            _build(copy, checkout, items)
     return copy
+
+
+def _patched_items(found: Survey) -> list[Item]:
+    record = Record(backbone=found.upstream.name, files=tuple(patch.entry for patch in found.series.values()))
+    items = [Item(Path(RECORD), record.encode())]
+    for target in found.targets:
+        if (content := target.patched()) is not None:
+            executable = os.access(found.checkout / target.path, os.X_OK) or (target.patch and target.patch.executable)
+            items.append(Item(Path(target.path), content, bool(executable)))
+    rewritten = {found.checkout / path for path in (RECORD, *(target.path for target in found.targets))}
+    return [*items, *_walk(found.checkout, found.checkout, rewritten)]
 
 
 def _store() -> Path:
@@ -70,11 +83,11 @@ def _temporary_store() -> Path:
 def _walk(checkout: Path, folder: Path, targets: Collection[Path]) -> Iterator[Item]:
     cache = (_store(), _store().parent)  # which a user may have put inside the checkout
     for path in sorted(folder.iterdir()):
-        if path.name in LEFT_OUT or path.name.endswith(STAGED_SUFFIX) or path in cache:
+        if path.name in LEFT_OUT or path.name.endswith(STAGED_SUFFIX) or path in (*cache, *targets):
             continue
         if path.is_dir() and (any(path in target.parents for target in targets) or not _is_data_folder(path)):
             yield from _walk(checkout, path, targets)
-        elif path in targets or _is_source_file(path):
+        elif _is_source_file(path):
             yield Item(path.relative_to(checkout), path.read_bytes(), bool(path.stat().st_mode & 0o100))
         else:
             yield Item(path.relative_to(checkout))
@@ -106,33 +119,28 @@ def _is_data_folder(folder: Path) -> bool:
     return size > DATA_FOLDER_BYTES
 
 
-def _is_intact(copy: Path, found: Survey, items: list[Item]) -> bool:
+def _is_intact(copy: Path, items: list[Item]) -> bool:
     """False also where someone edited the copy, or a cache cleaner took part of it."""
-    rewritten = {RECORD, *(target.path for target in found.targets)}
     try:
-        return patch_status(found.upstream.name, copy).state == "patched" and all(
+        return all(
             (copy / item.path).is_symlink() if item.content is None else (copy / item.path).read_bytes() == item.content
             for item in items
-            if item.path.as_posix() not in rewritten
         )
-    except (OSError, UserError):
+    except OSError:
         return False
 
 
 def _build(copy: Path, checkout: Path, items: list[Item]) -> None:
-    copy.mkdir()
+    # One name for every build, so that the next one clears what a killed one left.
+    partial = copy.with_name(".partial")
+    shutil.rmtree(partial, ignore_errors=True)
     for item in items:
-        file = copy / item.path
+        file = partial / item.path
         file.parent.mkdir(parents=True, exist_ok=True)
         if item.content is None:
             file.symlink_to(checkout / item.path)
         else:
             file.touch(0o777 if item.executable else 0o666)
             file.write_bytes(item.content)
-
-
-def patched_checkout(name: str, explicit: Path | None = None) -> Path:
-    """The checkout itself if it holds the current series, else a patched copy in the cache. Treat it as read-only."""
-    with surveyed(name, find_checkout(name, explicit)) as found:
-        found.require_patchable()
-        return found.checkout if found.state == "patched" else patched_copy(found)
+    shutil.rmtree(copy, ignore_errors=True)
+    partial.rename(copy)

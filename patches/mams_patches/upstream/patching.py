@@ -1,46 +1,38 @@
-"""Applying a series to a checkout, reverting it, and reporting which of the two holds."""
+"""Applying a series to a checkout, reverting it, and reporting which of the two holds.
+
+A patch only adds whole lines to one file, and hashes stand in for its context. So applying it needs no git, and what
+it added can be taken out again from the checkout's record alone.
+"""
 
 import hashlib
 import io
 import os
 import re
+import shutil
 import signal
-import stat
-import textwrap
 import threading
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from difflib import SequenceMatcher
-from itertools import groupby
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, PositiveInt, ValidationError
+from pydantic import AfterValidator, BaseModel, Field, PositiveInt, ValidationError
 
 from mams_patches.errors import UserError
-from mams_patches.upstream.checkouts import Upstream, head_commit, series_folder, succeeds, upstream, working_in
+from mams_patches.upstream.checkouts import head_commit, series_folder, succeeds, upstream, working_in
 
-NO_NEWLINE = b"\n\\ No newline at end of file\n"
-HEADER = re.compile(
-    rb"Reason: (?P<reason>\S.*(?:\n .*)*)\n"
-    rb"Format: (?P<format>\d+)\n"
-    rb"File: (?P<path>.+)\n"
-    rb"Before: (?:absent|sha256:(?P<before>[0-9a-f]{64}))\n"
-    rb"After: sha256:(?P<after>[0-9a-f]{64})\n\n"
-)
-HUNK = re.compile(rb"^@@ -\d+,0 \+(\d+),\d+ @@\n((?:\+.*\n)+)(\\ No newline at end of file\n)?", re.MULTILINE)
 RECORD = ".mams-patches.json"
 FORMAT = 1
-FileState = Literal["unpatched", "patched", "outdated", "edited"]
-State = Literal["unpatched", "patched", "outdated", "partial", "edited", "wrong-commit", "no-series"]
 STAGED_SUFFIX = ".mams-staged"
+_HEADER = re.compile(
+    rb"Reason: (?P<reason>\S.*(?:\n .*)*)\nFormat: %d\nFile: (?P<path>.+)\n"
+    rb"Before: (?:absent|sha256:(?P<before>\w{64}))\nAfter: sha256:(?P<after>\w{64})\n\n"
+    rb"diff --git .*\n(?:new file mode (?P<mode>\d+)\n)?(?:--- .*\n\+\+\+ .*\n)?" % FORMAT
+)
+_HUNK = re.compile(rb"@@ -\d+,0 \+(\d+),\d+ @@\n((?:\+.*\n)+)(\\ No newline at end of file\n)?")
 
-
-@dataclass(frozen=True)
-class Hunk:
-    start: int  # the first added line's number in the patched file, from 1
-    lines: tuple[bytes, ...]
+State = Literal["unpatched", "patched", "outdated", "partial", "edited", "wrong-commit", "no-series"]
 
 
 def split_lines(content: bytes) -> list[bytes]:
@@ -57,165 +49,35 @@ def content_hash(content: bytes | None) -> str | None:
     return None if content is None else hashlib.sha256(with_lf(content)).hexdigest()
 
 
-def insert_hunks(content: bytes, hunks: Sequence[Hunk]) -> bytes:
-    """The added lines end as most of the file's lines do."""
-    line_end = b"\r\n" if 2 * content.count(b"\r\n") > content.count(b"\n") else b"\n"
-    lines = split_lines(content)
-    for hunk in hunks:
-        lines[hunk.start - 1 : hunk.start - 1] = [line.replace(b"\n", line_end) for line in hunk.lines]
-    return b"".join(lines)
-
-
-def remove_spans(content: bytes, spans: Sequence[tuple[int, int]]) -> bytes:
-    """Each span is a first line number and a count."""
-    lines = split_lines(content)
-    for start, count in sorted(spans, reverse=True):
-        del lines[start - 1 : start - 1 + count]
-    return b"".join(lines)
-
-
-def added_hunks(before: bytes, after: bytes, name: str) -> tuple[Hunk, ...]:
-    """The insertions that turn `before` into `after`. Any other change is refused."""
-    old, new = split_lines(with_lf(before)), split_lines(with_lf(after))
-    blocks = SequenceMatcher(None, old, new, autojunk=False).get_matching_blocks()
-    kept = {block.b + offset for block in blocks for offset in range(block.size)}
-    if len(kept) < len(old):
-        # difflib gives tidier hunks, but can show a pure insertion as a removal and an addition.
-        kept = _subsequence_positions(old, new)
-    if len(kept) < len(old):
-        matched = {block.a + offset for block in blocks for offset in range(block.size)}
-        line, cure = min(set(range(len(old))) - matched) + 1, "restore it, and do the job in a hook"
-        if line == len(old) and not before.endswith(b"\n"):
-            cure = "it has no newline upstream, so keep it last and do not let your editor add one"
-        raise UserError(
-            f"{name}: upstream's line {line} was changed or removed, but a patch may only add lines; {cure}."
-        )
-    runs = (list(run) for is_kept, run in groupby(range(len(new)), kept.__contains__) if not is_kept)
-    return tuple(Hunk(run[0] + 1, tuple(new[index] for index in run)) for run in runs)
-
-
-def _subsequence_positions(old: Sequence[bytes], new: Sequence[bytes]) -> set[int]:
-    """Where the longest possible prefix of `old` stands, in order, in `new`."""
-    positions: set[int] = set()
-    for index, line in enumerate(new):
-        if len(positions) < len(old) and line == old[len(positions)]:
-            positions.add(index)
-    return positions
-
-
-@dataclass(frozen=True)
-class Patch:
-    name: str
-    reason: str
-    path: str
-    before: str | None  # None where the patch creates the file
-    after: str
-    hunks: tuple[Hunk, ...]
-    executable: bool = False  # of a created file; others keep their mode
-
-
-def is_plain_path(path: str) -> bool:
-    """Whether `path` stays inside a checkout, outside `.git`, and needs no quoting in a diff."""
-    parts = path.lower().split("/")
-    return path.isprintable() and not set(path) & set('\\"') and not set(parts) & {"", ".", "..", ".git"}
-
-
-def render(patch: Patch) -> bytes:
-    return _header(patch) + _diff(patch)
-
-
-def _header(patch: Patch) -> bytes:
-    reason = textwrap.fill(
-        f"Reason: {patch.reason}", 100, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False
-    )
-    before = f"sha256:{patch.before}" if patch.before else "absent"
-    return f"{reason}\nFormat: {FORMAT}\nFile: {patch.path}\nBefore: {before}\nAfter: sha256:{patch.after}\n\n".encode()
-
-
-def _diff(patch: Patch) -> bytes:
-    head = f"diff --git a/{patch.path} b/{patch.path}\n"
-    if patch.before is None:
-        head += f"new file mode {'100755' if patch.executable else '100644'}\n"
-    if patch.hunks:
-        head += f"--- {f'a/{patch.path}' if patch.before else '/dev/null'}\n+++ b/{patch.path}\n"
-    parts, added = [head.encode()], 0
-    for hunk in patch.hunks:
-        parts.append(f"@@ -{hunk.start - 1 - added},0 +{hunk.start},{len(hunk.lines)} @@\n".encode())
-        parts += [b"+" + line + (b"" if line.endswith(b"\n") else NO_NEWLINE) for line in hunk.lines]
-        added += len(hunk.lines)
-    return b"".join(parts)
-
-
-def read_patch(file: Path) -> Patch:
-    text = with_lf(file.read_bytes())
-    header = HEADER.match(text)
-    if header is None or int(header["format"]) != FORMAT:
-        raise UserError(f"{file} does not start with a patch header of format {FORMAT}; restore it or reinstall MAMS.")
-    diff = text[header.end() :]
-    patch = Patch(
-        name=file.name,
-        reason=" ".join(header["reason"].decode(errors="replace").split()),
-        path=header["path"].decode(errors="replace"),
-        before=header["before"].decode() if header["before"] else None,
-        after=header["after"].decode(),
-        hunks=tuple(_hunk(*groups) for groups in HUNK.findall(diff)),
-        executable=b"\nnew file mode 100755\n" in diff,
-    )
-    # Writing it back catches context, removals, section text and wrong counts in one comparison.
-    if _diff(patch) != diff or not is_plain_path(patch.path):
-        raise UserError(f"{file} is not an add-only patch of one file in the checkout; restore it or reinstall MAMS.")
-    return patch
-
-
-def _hunk(start: bytes, body: bytes, no_newline: bytes) -> Hunk:
-    return Hunk(int(start), tuple(line[1:] for line in split_lines(body[:-1] if no_newline else body)))
-
-
-def read_series(name: str) -> dict[str, Patch]:
-    """A backbone's patches by the path that each one changes; empty where it has none yet."""
-    series: dict[str, Patch] = {}
-    for file in sorted(series_folder(name).glob("*.patch")):
-        patch = read_patch(file)
-        if patch.path in series:
-            raise UserError(f"{file} and {series[patch.path].name} both patch {patch.path}; delete one of them.")
-        series[patch.path] = patch
-    return series
-
-
 def _plain(path: str) -> str:
-    if not is_plain_path(path):
+    """It must stay inside a checkout, outside `.git`, and need no quoting in a diff."""
+    if not path.isprintable() or set(path) & set('\\"') or set(path.lower().split("/")) & {"", ".", "..", ".git"}:
         raise ValueError("not a path inside the checkout")
     return path
 
 
-PlainPath = Annotated[str, AfterValidator(_plain)]
-
-
-class Entry(BaseModel):
+class Entry(BaseModel, frozen=True):
     """A file with hash `after` has hash `before` once the `added` spans (first line, count) are out."""
 
-    model_config = ConfigDict(frozen=True)
-
-    path: PlainPath
-    before: str | None
+    path: Annotated[str, AfterValidator(_plain)]
+    before: str | None  # None where the patch creates the file
     after: str
     added: tuple[tuple[PositiveInt, PositiveInt], ...]
 
-    @staticmethod
-    def of(patch: Patch) -> "Entry":
-        added = tuple((hunk.start, len(hunk.lines)) for hunk in patch.hunks)
-        return Entry(path=patch.path, before=patch.before, after=patch.after, added=added)
+    def revert(self, content: bytes) -> bytes | None:
+        lines = split_lines(content)
+        for start, count in sorted(self.added, reverse=True):
+            del lines[start - 1 : start - 1 + count]
+        return b"".join(lines) if self.before else None
 
 
-class Versioned(BaseModel):
-    format: int
+class Record(BaseModel):
+    """What a patched checkout keeps, from which any later release can take the patches out."""
 
-
-class Record(Versioned):
-    format: int = FORMAT
+    format: int = Field(default=FORMAT, le=FORMAT)
     backbone: str
     files: tuple[Entry, ...] = ()  # during an upgrade, a path has both its old and its new entry
-    created_folders: tuple[PlainPath, ...] = ()
+    created_folders: tuple[Annotated[str, AfterValidator(_plain)], ...] = ()
 
     def encode(self) -> bytes | None:
         """The file's content; an unpatched checkout has no record."""
@@ -223,15 +85,13 @@ class Record(Versioned):
 
 
 def read_record(name: str, checkout: Path) -> Record:
-    file = checkout / RECORD
-    if not file.exists():
+    if not (file := checkout / RECORD).exists():
         return Record(backbone=name)
-    text = file.read_bytes()
     try:
-        if (version := Versioned.model_validate_json(text).format) > FORMAT:
-            raise UserError(f"{file} has format {version}, written by a newer MAMS; upgrade MAMS.")
-        record = Record.model_validate_json(text)
-    except ValidationError:
+        record = Record.model_validate_json(file.read_bytes())
+    except ValidationError as error:
+        if error.errors()[0]["type"] == "less_than_equal":
+            raise UserError(f"{file} was written by a newer MAMS; upgrade MAMS.") from None
         raise UserError(f"{file} is damaged; delete it and run the command again.") from None
     if record.backbone != name:
         raise UserError(f"{checkout} is patched for {record.backbone}, not {name}; check the name and --checkout.")
@@ -239,30 +99,108 @@ def read_record(name: str, checkout: Path) -> Record:
 
 
 @dataclass(frozen=True)
-class Target:
-    """A file that the series or the record names. Content is None where the file does not exist."""
+class Patch:
+    file: Path
+    reason: str
+    entry: Entry
+    hunks: Sequence[list[bytes]]  # the lines of each of the entry's spans
+    executable: bool  # of a created file; others keep their mode
 
-    path: str
-    state: FileState
-    content: bytes | None
-    original: bytes | None  # the content without our lines, where they can be told apart
-    expected: str | None  # the hash that an edited file should have had
+    def apply(self, content: bytes) -> bytes:
+        """The added lines end as most of the file's lines do."""
+        line_end = b"\r\n" if 2 * content.count(b"\r\n") > content.count(b"\n") else b"\n"
+        lines = split_lines(content)
+        for (start, _), hunk in zip(self.entry.added, self.hunks, strict=True):
+            lines[start - 1 : start - 1] = [line.replace(b"\n", line_end) for line in hunk]
+        if content_hash(patched := b"".join(lines)) != self.entry.after:
+            raise UserError(f"{self.file} does not give the hash in its header; restore it or reinstall MAMS.")
+        return patched
+
+
+def _read_patch(file: Path) -> Patch:
+    if (header := _HEADER.match(text := with_lf(file.read_bytes()))) is None:
+        raise UserError(f"{file} does not start with a patch header of format {FORMAT}; restore it or reinstall MAMS.")
+    found = _HUNK.findall(diff := text[header.end() :])
+    hunks = [[line[1:] for line in split_lines(body[:-1] if no_newline else body)] for _, body, no_newline in found]
+    added = [(int(start), len(hunk)) for (start, _, _), hunk in zip(found, hunks, strict=True)]
+    if not _HUNK.sub(b"", diff):  # Context, a removal or section text would be left over.
+        with suppress(ValidationError):
+            entry = Entry.model_validate({**header.groupdict(), "added": added})
+            reason = " ".join(header["reason"].decode(errors="replace").split())
+            return Patch(file, reason, entry, hunks, header["mode"] == b"100755")
+    raise UserError(f"{file} is not an add-only patch of one file in the checkout; restore it or reinstall MAMS.")
+
+
+def read_series(name: str) -> dict[str, Patch]:
+    """A backbone's patches by the path that each one changes; empty where it has none yet."""
+    series: dict[str, Patch] = {}
+    for patch in map(_read_patch, sorted(series_folder(name).glob("*.patch"))):
+        if (first := series.setdefault(patch.entry.path, patch)) is not patch:
+            raise UserError(f"{patch.file} and {first.file.name} both patch {first.entry.path}; delete one of them.")
+    return series
+
+
+def read_target(checkout: Path, path: str) -> bytes | None:
+    file = checkout / path
+    if file.resolve() != checkout.resolve() / path:
+        raise UserError(f"{file} is reached through a symbolic link; replace the link with a copy of what it names.")
+    return file.read_bytes() if file.exists() else None
+
+
+class Target:
+    """A file that the series or the record names, judged by its hash alone. A missing one has None for content."""
+
+    def __init__(self, checkout: Path, path: str, patch: Patch | None, record: Record) -> None:
+        self.path, self.patch, self.content = path, patch, read_target(checkout, path)
+        self.recorded = [entry for entry in record.files if entry.path == path]
+        # The current series comes first, and also recognises a checkout that was patched with `git apply`.
+        known = [patch.entry, *self.recorded] if patch else self.recorded
+        applied = next((entry for entry in known if entry.after == content_hash(self.content)), None)
+        self.original = applied.revert(self.content or b"") if applied else self.content
+        """The content without our lines, where they can be told apart."""
+        if applied and content_hash(self.original) != applied.before:
+            raise UserError(f"The account of the lines added to {checkout / path} is damaged; restore that file.")
+        self.expected = self.recorded[-1].after if self.recorded and not applied else known[0].before
+        self.state: State = "unpatched"
+        if content_hash(self.original) != known[0].before:
+            self.state = "edited"
+        elif applied:
+            self.state = "patched" if patch and applied is patch.entry else "outdated"
+
+    def patched(self) -> bytes | None:
+        """The content under the current series."""
+        if self.patch is None:
+            return self.original
+        return self.content if self.state == "patched" else self.patch.apply(self.original or b"")
 
     def mismatch(self) -> str:
-        found = content_hash(self.content)
-        has = f"has sha256 {found}" if found else "is missing"
+        has = "is missing" if self.content is None else f"has sha256 {content_hash(self.content)}"
         return f"{self.path} {has}, expected {f'sha256 {self.expected}' if self.expected else 'no such file'}"
 
 
-@dataclass(frozen=True)
 class Survey:
-    upstream: Upstream
-    checkout: Path
-    series: Mapping[str, Patch]
-    record: Record
-    targets: Sequence[Target]
-    commit: str | None
-    state: State
+    """The state of a checkout, read under the caller's lock. The record may be ahead of the files or behind them."""
+
+    def __init__(self, name: str, checkout: Path) -> None:
+        self.upstream = upstream(name)
+        self.checkout, self.commit = checkout, head_commit(checkout)
+        self.series, self.record = read_series(name), read_record(name, checkout)
+        paths = dict.fromkeys([*self.series, *(entry.path for entry in self.record.files)])
+        self.targets = [Target(checkout, path, self.series.get(path), self.record) for path in paths]
+        self.state = self._state()
+
+    def _state(self) -> State:
+        if not self.series:
+            return "no-series"
+        if self.commit not in (None, pinned := self.upstream.commit):
+            # Users may commit the patches and carry on from there.
+            ours = self.record.files or any(target.content != target.original for target in self.targets)
+            if not (ours and succeeds(self.checkout, "merge-base", "--is-ancestor", pinned, "HEAD")):
+                return "wrong-commit"
+        states = {target.state for target in self.targets if target.patch or target.state != "unpatched"}
+        if states & {"edited", "outdated"}:
+            return "edited" if "edited" in states else "outdated"
+        return states.pop() if len(states) == 1 else "partial"
 
     @property
     def message(self) -> str:
@@ -289,162 +227,116 @@ class Survey:
             raise UserError(self.message)
 
 
-@contextmanager
-def surveyed(name: str, checkout: Path) -> Iterator[Survey]:
-    """The checkout is locked, and so stays as it was found, until the block ends."""
+def patch_status(name: str, checkout: Path) -> Survey:
     with working_in(checkout):
-        yield _survey(name, checkout)
+        return Survey(name, checkout)
 
 
-def _survey(name: str, checkout: Path) -> Survey:
-    """Files are judged by their hashes alone, so a record that is ahead of them or behind them does no harm."""
-    source, series, record = upstream(name), read_series(name), read_record(name, checkout)
-    paths = dict.fromkeys([*series, *(entry.path for entry in record.files)])
-    targets = [_target(checkout, path, series.get(path), record) for path in paths]
-    commit = head_commit(checkout)
-    state = _series_state(series, targets)
-    if series and commit not in (None, source.commit):
-        # Users may commit the patches and carry on from there.
-        ours = any(target.content != target.original for target in targets) or bool(record.files)
-        if not (ours and succeeds(checkout, "merge-base", "--is-ancestor", source.commit, "HEAD")):
-            state = "wrong-commit"
-    return Survey(source, checkout, series, record, targets, commit, state)
+def apply_series(name: str, checkout: Path, *, dry_run: bool = False) -> list[str]:
+    """Bring the checkout to the current series, from none, part of it or an older one. Returns the changed paths."""
+    with working_in(checkout):
+        (found := Survey(name, checkout)).require_patchable()
+        contents = {target.path: target.patched() for target in found.targets}
+        return commit(checkout, found.record, found.series.values(), contents, dry_run)
 
 
-def read_target(checkout: Path, path: str) -> bytes | None:
-    file = checkout / path
-    if file.resolve() != checkout.resolve() / path:
-        raise UserError(f"{file} is reached through a symbolic link; replace the link with a copy of what it names.")
-    return file.read_bytes() if file.exists() else None
-
-
-def _target(checkout: Path, path: str, patch: Patch | None, record: Record) -> Target:
-    content = read_target(checkout, path)
-    found = content_hash(content)
-    recorded = [entry for entry in record.files if entry.path == path]
-    # The current series comes first, and also recognises a checkout that was patched with `git apply`.
-    known = [Entry.of(patch), *recorded] if patch else recorded
-    applied = next((entry for entry in known if entry.after == found), None)
-    original = content
-    if applied and content is not None:
-        original = remove_spans(content, applied.added) if applied.before else None
-        if content_hash(original) != applied.before:
-            raise UserError(f"The account of the lines added to {checkout / path} is damaged; restore that file.")
-    state: FileState
-    if content_hash(original) != known[0].before:
-        state = "edited"
-    elif applied:
-        state = "patched" if patch and applied.after == patch.after else "outdated"
-    else:
-        state = "unpatched"
-    return Target(path, state, content, original, recorded[-1].after if recorded and not applied else known[0].before)
-
-
-def _series_state(series: Mapping[str, Patch], targets: Sequence[Target]) -> State:
-    if not series:
-        return "no-series"
-    states = {target.state for target in targets if target.path in series or target.state != "unpatched"}
-    if "edited" in states:
-        return "edited"
-    if "outdated" in states:
-        return "outdated"
-    return states.pop() if len(states) == 1 else "partial"
+def revert_series(name: str, checkout: Path, *, dry_run: bool = False) -> list[str]:
+    """Take out whichever series the checkout holds, at any commit. Returns the changed paths."""
+    with working_in(checkout):
+        if not (found := Survey(name, checkout)).targets:
+            raise UserError(found.message)
+        for target in found.targets:
+            # An older release may have patched another upstream version of the file.
+            originals = [entry.before for entry in target.recorded]
+            # Without a record, any edited target may hold our lines.
+            may_hold_our_lines = originals or not found.record.files
+            if target.state == "edited" and may_hold_our_lines and content_hash(target.original) not in originals:
+                raise UserError(f"In {checkout}, {target.mismatch()}. Undo the edit, or restore upstream's file.")
+        return commit(checkout, found.record, [], {target.path: target.original for target in found.targets}, dry_run)
 
 
 def commit(
     checkout: Path, old: Record, series: Collection[Patch], contents: Mapping[str, bytes | None], dry_run: bool
 ) -> list[str]:
-    """Give files their `contents` and record `series`, under the caller's lock. Returns the changed paths."""
-    files = tuple(map(Entry.of, series))
-    before = {path: content for path in contents if (content := _read(checkout / path)) != contents[path]}
-    leftovers = any(_staged(checkout / path).exists() for path in (RECORD, *(entry.path for entry in old.files)))
-    if not before and files == old.files and not leftovers:
+    """Give files their `contents` and record `series`, under the caller's lock. Returns the changed paths.
+
+    No file system renames several files at once. So the record first learns both the old and the new content. An error
+    puts the old files back, and a signal waits. After SIGKILL each file is whole and known to the record, so the next
+    apply or revert finishes the job.
+    """
+    files = tuple(patch.entry for patch in series)
+    both = tuple(dict.fromkeys(old.files + files))
+    before = {path: content for path in contents if (content := read_target(checkout, path)) != contents[path]}
+    staged = [_staged(checkout / path) for path in (RECORD, *(entry.path for entry in both))]
+    if not before and files == old.files and not any(map(Path.exists, staged)):
         return []
     for path in (RECORD, *before):
-        _require_writable(checkout / path)
+        folder = next(parent for parent in (checkout / path).parents if parent.exists())
+        # The mode is checked too, because os.access lets root write anywhere.
+        if not os.access(folder, os.W_OK) or not folder.stat().st_mode & 0o222:
+            raise UserError(f"{folder} is read-only; make it writable, or give a writable copy with --checkout.")
     if dry_run:
         return list(before)
 
-    needed = {str(parent) for entry in files for parent in PurePosixPath(entry.path).parents}
-    missing = {folder for folder in needed if not (checkout / folder).exists()}
-    folders = sorted({*old.created_folders, *missing})
-    both = Record(backbone=old.backbone, files=tuple(dict.fromkeys(old.files + files)), created_folders=tuple(folders))
-    new = Record(backbone=old.backbone, files=files, created_folders=tuple(sorted(needed.intersection(folders))))
-
-    def settle(record: Record) -> None:
-        for entry in both.files:
-            _staged(checkout / entry.path).unlink(missing_ok=True)
-        for folder in sorted(set(folders) - set(record.created_folders), reverse=True):
-            with suppress(OSError):  # the user keeps something there
-                (checkout / folder).rmdir()
-        _write(checkout / RECORD, record.encode())
-
-    executables = {patch.path for patch in series if patch.executable}
+    parents = {str(parent) for entry in files for parent in PurePosixPath(entry.path).parents}
+    folders = sorted({*old.created_folders, *(folder for folder in parents if not (checkout / folder).exists())})
+    executables = {patch.entry.path for patch in series if patch.executable}
     executables |= {path for path in before if os.access(checkout / path, os.X_OK)}  # in case they are put back
+
+    def record(entries: tuple[Entry, ...], created: tuple[str, ...]) -> None:
+        _write(checkout, {RECORD: Record(backbone=old.backbone, files=entries, created_folders=created).encode()})
+
+    def settle(entries: tuple[Entry, ...]) -> None:
+        for file in staged:
+            file.unlink(missing_ok=True)
+        for folder in reversed(folders):
+            with suppress(OSError):  # A patch or the user keeps something there.
+                (checkout / folder).rmdir()
+        record(entries, tuple(folder for folder in folders if (checkout / folder).exists()))
+
     with _signals_deferred():
-        published = []
         try:
-            _write(checkout / RECORD, both.encode())
-            for path in before:
-                _stage(checkout / path, contents[path], path in executables)
-            for path in before:
-                _publish(checkout / path, contents[path])
-                published.append(path)
+            record(both, tuple(folders))
+            _write(checkout, contents, executables)
         except BaseException:
-            for path in published:
-                _write(checkout / path, before[path], path in executables)
-            settle(old)
+            _write(checkout, before, executables)
+            settle(old.files)
             raise
-        settle(new)
+        settle(files)
     return list(before)
-
-
-def _require_writable(file: Path) -> None:
-    folder = next(parent for parent in file.parents if parent.exists())
-    # The mode is checked too, because os.access lets root write anywhere.
-    if not os.access(folder, os.W_OK) or not folder.stat().st_mode & 0o222:
-        raise UserError(f"{folder} is read-only; make it writable, or give a writable copy with --checkout.")
-
-
-def _read(file: Path) -> bytes | None:
-    return file.read_bytes() if file.exists() else None
 
 
 def _staged(file: Path) -> Path:
     return file.with_name(f".{file.name}{STAGED_SUFFIX}")
 
 
-def _stage(file: Path, content: bytes | None, executable: bool) -> None:
-    staged = _staged(file)
-    staged.unlink(missing_ok=True)
-    if content is None:
-        return
+def _write(checkout: Path, contents: Mapping[str, bytes | None], executables: Collection[str] = ()) -> None:
+    """Every new file is written beside its target, and only then are they renamed. None removes a file."""
+    changes = {path: content for path, content in contents.items() if content != read_target(checkout, path)}
+    with ExitStack() as cleanup:
+        for path, content in changes.items():
+            if content is not None:
+                cleanup.callback(_staged(checkout / path).unlink, missing_ok=True)
+                _stage(checkout / path, content, path in executables)
+        for path, content in changes.items():
+            if content is None:
+                (checkout / path).unlink()
+            else:
+                _staged(checkout / path).replace(checkout / path)
+
+
+def _stage(file: Path, content: bytes, executable: bool) -> None:
     file.parent.mkdir(parents=True, exist_ok=True)
-    with os.fdopen(os.open(staged, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o777 if executable else 0o666), "wb") as out:
+    (staged := _staged(file)).unlink(missing_ok=True)
+    staged.touch(0o777 if executable else 0o666, exist_ok=False)
+    with staged.open("wb") as out:
         out.write(content)
         out.flush()
         os.fsync(out.fileno())
     if file.exists():
-        previous = file.stat()
-        with suppress(OSError):  # only root may give a file away
-            os.chown(staged, previous.st_uid, previous.st_gid)
-        staged.chmod(stat.S_IMODE(previous.st_mode))
-
-
-def _publish(file: Path, content: bytes | None) -> None:
-    if content is None:
-        file.unlink(missing_ok=True)
-    else:
-        _staged(file).replace(file)
-
-
-def _write(file: Path, content: bytes | None, executable: bool = False) -> None:
-    try:
-        if content != _read(file):
-            _stage(file, content, executable)
-            _publish(file, content)
-    finally:
-        _staged(file).unlink(missing_ok=True)
+        with suppress(OSError):  # Only root may give a file away.
+            os.chown(staged, file.stat().st_uid, file.stat().st_gid)
+        shutil.copymode(file, staged)
 
 
 @contextmanager
@@ -456,44 +348,3 @@ def _signals_deferred() -> Iterator[None]:
                 previous = signal.signal(number, lambda caught, _: afterwards.callback(signal.raise_signal, caught))
                 handlers.callback(signal.signal, number, previous or signal.SIG_DFL)
         yield
-
-
-def patch_status(name: str, checkout: Path) -> Survey:
-    with surveyed(name, checkout) as found:
-        return found
-
-
-def apply_series(name: str, checkout: Path, *, dry_run: bool = False) -> list[str]:
-    """Bring the checkout to the current series, from none, part of it or an older one. Returns the changed paths."""
-    with surveyed(name, checkout) as found:
-        found.require_patchable()
-        contents = {target.path: _patched_content(found, target) for target in found.targets}
-        return commit(checkout, found.record, found.series.values(), contents, dry_run)
-
-
-def revert_series(name: str, checkout: Path, *, dry_run: bool = False) -> list[str]:
-    """Take out whichever series the checkout holds, at any commit. Returns the changed paths."""
-    with surveyed(name, checkout) as found:
-        if not found.targets:
-            raise UserError(found.message)
-        for target in found.targets:
-            # An older release may have patched another upstream version of the file.
-            originals = [entry.before for entry in found.record.files if entry.path == target.path]
-            # Without a record, any edited target may hold our lines.
-            may_hold_our_lines = originals or not found.record.files
-            if target.state == "edited" and may_hold_our_lines and content_hash(target.original) not in originals:
-                raise UserError(f"In {checkout}, {target.mismatch()}. Undo the edit, or restore upstream's file.")
-        return commit(checkout, found.record, [], {target.path: target.original for target in found.targets}, dry_run)
-
-
-def _patched_content(found: Survey, target: Target) -> bytes | None:
-    patch = found.series.get(target.path)
-    if patch is None:
-        return target.original
-    if target.state == "patched":
-        return target.content
-    content = insert_hunks(target.original or b"", patch.hunks)
-    if content_hash(content) != patch.after:
-        file = series_folder(found.upstream.name) / patch.name
-        raise UserError(f"{file} does not give the hash in its header; restore it or reinstall MAMS.")
-    return content

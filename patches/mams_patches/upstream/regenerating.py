@@ -2,25 +2,31 @@
 
 import os
 import re
+import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import count
+from difflib import SequenceMatcher
+from itertools import count, groupby
 from pathlib import Path
 
 from mams_patches.errors import UserError
 from mams_patches.files import atomic_path
 from mams_patches.upstream.checkouts import GitError, git, series_folder, succeeds, upstream, working_in
 from mams_patches.upstream.patching import (
+    FORMAT,
+    Entry,
     Patch,
-    added_hunks,
     commit,
     content_hash,
-    is_plain_path,
     read_record,
     read_series,
     read_target,
-    render,
+    split_lines,
+    with_lf,
 )
+
+Edits = dict[str, tuple[bytes | None, bytes]]
+"""Each edited file's content at the pinned commit and now."""
 
 
 @dataclass(frozen=True)
@@ -42,23 +48,23 @@ def regenerate_series(name: str, checkout: Path, reasons: Sequence[str] = (), *,
     with working_in(checkout):
         old, record = read_series(name), read_record(name, checkout)
         edits, left_out = _edits(checkout, upstream(name).commit, list(old))
-        patches = _patches(checkout, edits, old, reasons)
-        written = [patch for patch in patches if patch != old.get(patch.path)]
-        removed = [patch.name for path, patch in old.items() if path not in edits]
+        patches = _patches(checkout, folder, edits, old, reasons)
+        written = [patch for patch in patches if patch != old.get(patch.entry.path)]
+        removed = [patch.file.name for path, patch in old.items() if path not in edits]
         # The checkout holds the series, and must stay revertible after the next one replaces it.
         commit(checkout, record, patches, {}, dry_run)
         if not dry_run:
             for patch in written:
-                with atomic_path(folder / patch.name) as partial:
-                    partial.write_bytes(render(patch))
+                with atomic_path(patch.file) as partial:
+                    partial.write_bytes(_render(patch))
             for file in removed:
                 (folder / file).unlink()
-    unchanged = [patch.name for patch in patches if patch not in written]
-    return Regenerated(name, folder, [patch.name for patch in written], unchanged, removed, left_out)
+    unchanged = [patch.file.name for patch in patches if patch not in written]
+    return Regenerated(name, folder, [patch.file.name for patch in written], unchanged, removed, left_out)
 
 
-def _edits(checkout: Path, pinned: str, patched: list[str]) -> tuple[dict[str, tuple[bytes | None, bytes]], list[str]]:
-    """Each edited file's content at the pinned commit and now, and the untracked files that do not count."""
+def _edits(checkout: Path, pinned: str, patched: list[str]) -> tuple[Edits, list[str]]:
+    """With the untracked files that do not count."""
     if not succeeds(checkout, "cat-file", "-e", f"{pinned}^{{commit}}"):
         raise UserError(
             f"{checkout} is not a git checkout that holds commit {pinned}, so there is nothing to compare with; "
@@ -83,8 +89,8 @@ def _edits(checkout: Path, pinned: str, patched: list[str]) -> tuple[dict[str, t
             continue
         if after is None:
             raise UserError(f"{path} was deleted, but a patch may only add lines; restore it in {checkout}.")
-        if b"\0" in after or not is_plain_path(path):
-            raise UserError(f"{path} is binary or oddly named, so a patch cannot hold it; undo that change.")
+        if b"\0" in after:
+            raise UserError(f"{path} is binary, so a patch cannot hold it; undo that change.")
         edits[path] = before, after
     if not edits:
         raise UserError(f"{checkout} does not differ from upstream; edit it first, or check --checkout.")
@@ -103,19 +109,68 @@ def _is_litter(path: str) -> bool:
 
 
 def _patches(
-    checkout: Path, edits: Mapping[str, tuple[bytes | None, bytes]], old: Mapping[str, Patch], reasons: Sequence[str]
+    checkout: Path, folder: Path, edits: Edits, old: Mapping[str, Patch], reasons: Sequence[str]
 ) -> list[Patch]:
     hunks = {path: added_hunks(before or b"", after, path) for path, (before, after) in edits.items()}
     stated = _reasons(list(edits), old, reasons)
-    numbers = count(1 + max((int(re.split(r"\D", patch.name)[0] or 0) for patch in old.values()), default=0))
+    numbers = count(1 + max((int(re.split(r"\D", patch.file.name)[0] or 0) for patch in old.values()), default=0))
     patches = []
     for path, (before, after) in edits.items():
         slug = re.sub(r"[^a-z0-9]+", "-", Path(path).stem.lower()).strip("-") or "file"
-        name = old[path].name if path in old else f"{next(numbers):04}-{slug}.patch"
+        file = old[path].file if path in old else folder / f"{next(numbers):04}-{slug}.patch"
         executable = before is None and bool((checkout / path).stat().st_mode & 0o100)
-        hashes = content_hash(before), str(content_hash(after))
-        patches.append(Patch(name, stated[path], path, *hashes, hunks[path], executable))
-    return sorted(patches, key=lambda patch: patch.name)
+        added = tuple((start, len(lines)) for start, lines in hunks[path].items())
+        try:
+            entry = Entry(path=path, before=content_hash(before), after=str(content_hash(after)), added=added)
+        except ValueError:
+            raise UserError(f"{path} is oddly named, so a patch cannot hold it; undo that change.") from None
+        patches.append(Patch(file, stated[path], entry, list(hunks[path].values()), executable))
+    return sorted(patches, key=lambda patch: patch.file)
+
+
+def added_hunks(before: bytes, after: bytes, name: str) -> dict[int, list[bytes]]:
+    """The insertions that turn `before` into `after`, by their first line's number. Any other change is refused."""
+    old, new = split_lines(with_lf(before)), split_lines(with_lf(after))
+    blocks = SequenceMatcher(None, old, new, autojunk=False).get_matching_blocks()
+    kept = {block.b + offset for block in blocks for offset in range(block.size)}
+    if len(kept) < len(old):
+        # difflib gives tidier hunks, but like git it can show a pure insertion as a removal and an addition.
+        kept = set()
+        for index, line in enumerate(new):
+            if len(kept) < len(old) and line == old[len(kept)]:
+                kept.add(index)
+    if len(kept) < len(old):
+        matched = {block.a + offset for block in blocks for offset in range(block.size)}
+        number, cure = min(set(range(len(old))) - matched) + 1, "restore it, and do the job in a hook"
+        if number == len(old) and not before.endswith(b"\n"):
+            cure = "it has no newline upstream, so keep it last and do not let your editor add one"
+        raise UserError(
+            f"{name}: upstream's line {number} was changed or removed, but a patch may only add lines; {cure}."
+        )
+    runs = (list(run) for is_kept, run in groupby(range(len(new)), kept.__contains__) if not is_kept)
+    return {run[0] + 1: new[run[0] : run[-1] + 1] for run in runs}
+
+
+def _render(patch: Patch) -> bytes:
+    """A header, then a zero-context diff that `git apply --unidiff-zero` takes."""
+    entry, path = patch.entry, patch.entry.path
+    text = textwrap.fill(
+        f"Reason: {patch.reason}", 100, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False
+    )
+    text += f"\nFormat: {FORMAT}\nFile: {path}\nBefore: {f'sha256:{entry.before}' if entry.before else 'absent'}\n"
+    text += f"After: sha256:{entry.after}\n\ndiff --git a/{path} b/{path}\n"
+    if entry.before is None:
+        text += f"new file mode {'100755' if patch.executable else '100644'}\n"
+    if patch.hunks:
+        text += f"--- {f'a/{path}' if entry.before else '/dev/null'}\n+++ b/{path}\n"
+    parts, added = [text.encode()], 0
+    for (start, length), lines in zip(entry.added, patch.hunks, strict=True):
+        parts.append(f"@@ -{start - 1 - added},0 +{start},{length} @@\n".encode())
+        parts += [
+            b"+" + line + (b"" if line.endswith(b"\n") else b"\n\\ No newline at end of file\n") for line in lines
+        ]
+        added += length
+    return b"".join(parts)
 
 
 def _reasons(paths: Sequence[str], old: Mapping[str, Patch], given: Sequence[str]) -> dict[str, str]:
