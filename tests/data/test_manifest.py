@@ -89,8 +89,8 @@ def test_bad_row_is_named(tmp_path, row, message):
     [
         (b"", "has no clips"),
         (bytes(range(256)), "not a text file"),
-        (ROWS.encode() + ROWS.encode("cp1252"), "line 3: not UTF-8, though other parts are"),
-        (ROWS.replace("café", "собака").encode("cp1251"), "line 1: neither UTF-8"),
+        (ROWS.encode() + ROWS.encode("cp1252"), "line 1: a mix of encodings"),
+        (ROWS.replace("café", "собака").encode("cp1251"), "line 1: .*another script"),
         (ROWS.encode("utf-16")[:-1], "line 2: not valid UTF-16"),
     ],
 )

@@ -17,6 +17,8 @@ from mams_patches.errors import UserError
 log = logging.getLogger(__name__)
 
 _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+# Nearly any bytes pass for Windows-1252. No Western text has a run of five accents, or a character of UTF-8.
+_GARBLED = re.compile(rb"[\x80-\xff]{5}|[\xc2-\xdf][\x80-\xbf]|[\xe0-\xf4][\x80-\xbf]{2}")
 
 
 @dataclass(frozen=True)
@@ -112,27 +114,19 @@ def read_bytes(path: Path) -> bytes:
 
 def _decode(name: str, data: bytes) -> str:
     found = chardet.detect(data, include_encodings=_ENCODINGS, max_bytes=MAX_TEXT_BYTES, compat_names=False)
-    if (encoding := found["encoding"]) in ("cp1252", None):  # None for control characters, such as colour codes
-        return _western(name, data)
+    encoding = found["encoding"] or "utf-8"  # It names none for ASCII with control characters, such as colour codes.
     try:
-        return data.decode(encoding)
+        text = data.decode(encoding)
     except UnicodeDecodeError as error:
-        line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
-        raise UserError(f"{name}, line {line}: not valid {error.encoding.upper()}. Save it as UTF-8.") from None
-
-
-def _western(name: str, data: bytes) -> str:
-    """Nearly any bytes pass for Windows-1252, so what would be garbled is refused. The caller refuses binary files."""
-    text, as_utf8 = data.decode("cp1252", "replace"), data.decode("utf-8", "surrogateescape")
-    if "\0" not in text and not text.isascii():
-        line = re.split("[\udc80-\udcff]", as_utf8, maxsplit=1)[0].count("\n") + 1
-        # Western text has an accent here and there. A run of them is Cyrillic or Chinese in its own code page.
-        is_foreign = re.search("[\udc80-\udcff]{5}", as_utf8)
-        if not is_foreign and not data.decode("utf-8", "ignore").isascii():
-            raise UserError(f"{name}, line {line}: not UTF-8, though other parts are. Save the whole file as UTF-8.")
-        if is_foreign or "\ufffd" in text:
-            raise UserError(f"{name}, line {line}: neither UTF-8, UTF-16 nor Windows-1252. Save it as UTF-8.")
-        log.warning("%s, line %d: not UTF-8, so the file is read as Windows-1252.", name, line)
+        line = error.object[: error.start].decode(encoding, "replace").count("\n") + 1
+        raise UserError(
+            f"{name}, line {line}: not valid {encoding.upper()}, or not a text file. Save it as UTF-8."
+        ) from None
+    if encoding == "cp1252":
+        if garbled := _GARBLED.search(data):
+            line = data.count(b"\n", 0, garbled.start()) + 1
+            raise UserError(f"{name}, line {line}: a mix of encodings, or another script's. Save it all as UTF-8.")
+        log.warning("%s is not UTF-8, so it is read as Windows-1252.", name)
     return text
 
 
