@@ -4,12 +4,14 @@ import pickle
 import struct
 import tracemalloc
 from fractions import Fraction
+from pathlib import Path
 
 import av
 import numpy as np
 import pytest
 
 from mams_patches.data.video import BadVideo, Video, find_videos, read_frames, write_video
+from mams_patches.data.video.finding import PassedOver
 from mams_patches.errors import UserError
 from support.videos import IN_ORDER, REORDERED, encode, halves, numbered, numbers
 
@@ -275,3 +277,15 @@ def test_real_clip_matches_a_plain_decode(real_data):
         every = [frame.to_ndarray(format="rgb24") for frame in opened.decode(video=0)]
     expected = [every[int((n + 0.5) * len(every) / 8)] for n in range(8)]
     np.testing.assert_allclose(read_frames(path, 8).pixels, expected, atol=2)
+
+
+def test_only_the_systems_own_files_are_passed_over_in_silence(tmp_path, monkeypatch, caplog):
+    monkeypatch.chdir(tmp_path)
+    titles, hidden = ["...and then.mp4", "a.mp4", "...more/b.mp4"], [".NET basics.mp4", ".old/deep/c.mp4"]
+    for name in (*titles, *hidden, "._a.mp4", ".DS_Store", ".git/d.mp4", ".mams/e.mp4", ".venv/f.py", ".tmp/._g.mp4"):
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).touch()
+    assert find_videos([Path()], passed := PassedOver()) == list(map(Path, titles))
+    assert [message.rpartition(": ")[2] for message in caplog.messages] == [".NET basics.mp4, .old"]
+    assert not passed.unknown_types
+    assert find_videos([Path(hidden[0]), Path(".old")]) == list(map(Path, hidden))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from mams_patches.data.video import BadVideo, Video, is_video, read_frames, sample_frames
+from mams_patches.data.video import BadVideo, Video, find_videos, is_video, read_frames, sample_frames
 from support.videos import animate, halves, numbered, numbers, save_frames
 
 ANIMATIONS = ["a.webp", "a.avif", "a.png", "a.gif"]
@@ -58,6 +58,22 @@ def test_what_is_not_a_folder_of_frames(tmp_path):
     for name, reason in [("thumbnails", "holds videos"), ("stickers", "holds videos"), ("empty", "without frames")]:
         with pytest.raises(BadVideo, match=f"{name} .*{reason}"):
             read_frames(tmp_path / name, 1)
+
+
+@pytest.mark.parametrize("suffix", [".webp", ".png", ".avif"])
+@pytest.mark.parametrize("stills", [[1], [2], [1, 2, 4]])
+def test_stills_beside_animations_do_not_make_the_folder_one_video(tmp_path, suffix, stills):
+    save_frames(tmp_path, [f"{n}{suffix}" for n in stills])
+    moving = [animate(tmp_path / f"{n}{suffix}", numbered(2)) for n in range(1, 5) if n not in stills]
+    assert find_videos([tmp_path]) == moving
+    with pytest.raises(BadVideo, match="holds videos"):
+        read_frames(tmp_path, 1)
+
+
+def test_an_animation_that_a_folder_of_frames_leaves_out_is_named(tmp_path, caplog):
+    preview = animate(save_frames(tmp_path, ["1.png", "2.png"]) / "preview.webp", numbered(2))
+    below = animate(save_frames(tmp_path / "more", []) / "loop.webp", numbered(2))
+    assert find_videos([tmp_path]) == [tmp_path] and f"name them: {preview}, {below}" in caplog.text
 
 
 @pytest.mark.parametrize("name", ANIMATIONS)

@@ -389,6 +389,33 @@ def test_times_and_splits_that_lie_deeper_are_named(prepare, files, key):
     assert f"`{key}`" in prepare.notes
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        json.dumps({"subject": DOG, "tags": ["video", "text"], "camera": {"pan": 1}}, indent=2),
+        json.dumps({"caption": DOG, "split": "test"}),
+        json.dumps([{"start": 0, "end": 1, "caption": DOG}]),
+        json.dumps([DOG, WET]),
+        '{"subject": "A dog',
+    ],
+)
+def test_a_sidecar_that_holds_json_is_one_caption(prepare, text):
+    clips = prepare({"a.mp4": VIDEO, "a.txt": text, "b.mp4": VIDEO, "b.txt": CAT, "gone.txt": text})
+    assert [(clip.captions, clip.start) for clip in clips] == [((" ".join(text.split()),), None), ((CAT,), None)]
+    assert prepare.report.left_out["missing"] == ["gone"]
+
+
+@pytest.mark.parametrize("in_table", [False, True])
+def test_names_with_leading_dots(prepare, in_table, caplog):
+    names = ["...and then", ".NET basics", "...more/a"]
+    rows = [(name, DOG) for name in names]
+    texts = {"c.csv": table(["video", "caption"], *rows)} if in_table else {f"{name}.txt": DOG for name in names}
+    strays = {"._c.csv": "\0", ".settings.json": "{", ".old/b.mp4": VIDEO, ".old/b.txt": CAT}
+    clips = found(prepare(texts | strays | {f"{name}.mp4": VIDEO for name in names}))
+    assert {name: clip.captions for name, clip in clips.items()} == {f"{name}.mp4": (DOG,) for name in names}
+    assert "unless you name them: in/.old" in caplog.text
+
+
 def test_a_sidecar_of_tags_is_no_header(prepare):
     assert prepare({"a.mp4": VIDEO, "a.txt": "cat, video, text"})[0].captions == ("cat, video, text",)
 

@@ -8,9 +8,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from mams_patches.data.fields import MAX_ARCHIVE_MEMBERS, MAX_TEXT_BYTES, MIB, VIDEO_SUFFIXES, split_named
+from mams_patches.data.fields import (
+    ANIMATION_SUFFIXES,
+    MAX_ARCHIVE_MEMBERS,
+    MAX_TEXT_BYTES,
+    MIB,
+    VIDEO_SUFFIXES,
+    split_named,
+)
 from mams_patches.data.text_files import TextFile, read_bytes
-from mams_patches.data.video.finding import files_under
+from mams_patches.data.video.finding import PassedOver, files_under, is_hidden, name_videos_left_out
 from mams_patches.errors import UserError
 
 _SUFFIXES = {".csv", ".tsv", ".txt", ".json", ".jsonl", ".pickle", ".pkl"}
@@ -65,7 +72,9 @@ def read_annotation_files(paths: Sequence[Path], out: Path) -> Iterator[Annotati
 
 
 def _files_in(folder: Path, manifest: Path) -> list[Path]:
-    files = [path for path in files_under(folder, _SUFFIXES) if _is_annotation(path.name) or _is_sidecar(path)]
+    passed = PassedOver()
+    files = [path for path in files_under(folder, _SUFFIXES, passed) if _is_annotation(path.name) or _is_sidecar(path)]
+    name_videos_left_out(passed.hidden_folders)
     if manifest in (path.resolve() for path in files):
         raise UserError(
             f"--out would overwrite {manifest}, which is among the annotations in {folder}. "
@@ -97,12 +106,13 @@ def _members(path: Path) -> Iterator[AnnotationFile]:
 
 def _is_annotation(name: str) -> bool:
     name = name.lower()
-    return Path(name).suffix in _SUFFIXES and not name.startswith(".") and not _NOT_ANNOTATIONS.fullmatch(name)
+    return Path(name).suffix in _SUFFIXES and not is_hidden(name) and not _NOT_ANNOTATIONS.fullmatch(name)
 
 
 def _is_sidecar(path: Path) -> bool:
-    """`license_plate.txt` beside `license_plate.mp4`."""
-    return path.suffix == ".txt" and any(path.with_suffix(suffix).exists() for suffix in VIDEO_SUFFIXES)
+    """`license_plate.txt` beside `license_plate.mp4`, or `.NET basics.txt` beside its video."""
+    suffixes = [each for suffix in VIDEO_SUFFIXES | ANIMATION_SUFFIXES for each in (suffix, suffix.upper())]
+    return path.suffix in (".txt", ".json") and any(path.with_suffix(suffix).exists() for suffix in suffixes)
 
 
 def _some(found: list, place: Path) -> list:

@@ -18,6 +18,7 @@ from mams_tools.prepare.custom.documents import Documents
 from mams_tools.prepare.custom.names import Names, Notes, Row, named_split
 
 _TIMED_LINE = re.compile(r"(\S+)\s+([\d.]+)\s+([\d.]+)\s*##(.*)")  # Charades-STA
+_JSON_OBJECT = re.compile(r'[\s\[]*\{\s*"')
 _VIDEO_LISTS = {"video", "videos", "paths", "files"}
 _CAPTION_LISTS = {"prompt", "prompts", "caption", "captions"}
 
@@ -40,13 +41,22 @@ def read_files(sources: list[AnnotationFile], names: Names, stems: Collection[st
     """`stems` are those of the videos or features that were given."""
     files, documents, plain = Files(), Documents(names, notes), []
     folders, stems_in = _own_folders([source.name for source in sources]), cache(_stems_in)
+
+    def video_beside(name: str) -> str | None:
+        stem = fields.without_extension(Path(name).stem)
+        return f"{folders[name]}/{stem}".lstrip("/") if stem in stems or stem in stems_in(Path(name).parent) else None
+
+    texts = {each.name: TextFile.decode(each.name, each.data) for each in sources if _is_txt(each.name)}
+    # Where captions are written as JSON, such a .txt is a caption even if its video is missing.
+    are_structured = any(_JSON_OBJECT.match(file.text) and video_beside(name) for name, file in texts.items())
     for source in sources:
-        path, folder = Path(source.name), folders[source.name]
-        stem, suffix = fields.without_extension(path.stem), path.suffix.lower()
-        video = f"{folder}/{stem}".lstrip("/") if stem in stems or stem in stems_in(path.parent) else None
-        file = TextFile.decode(source.name, source.data) if suffix == ".txt" else source.text()
-        if file.looks_like_json() and (suffix != ".txt" or re.match(r'[\s\[]*\{\s*"', file.text)):
-            if video and str(path.with_suffix(".txt")) in folders:
+        folder, video, is_txt = folders[source.name], video_beside(source.name), source.name in texts
+        file = texts[source.name] if is_txt else source.text()
+        is_json = _JSON_OBJECT.match(file.text) if is_txt else file.looks_like_json()
+        if is_json and is_txt and are_structured:
+            files.described.append(_sidecar(file, folder, video, names))
+        elif is_json:
+            if video and str(Path(file.name).with_suffix(".txt")) in folders:
                 if unused := re.search(r'"(split|start|end)"\s*:', file.text):
                     notes.add(file.name, f"`{unused[1]}` is not used, since a .txt beside it has the caption.")
                 continue  # a downloader's record, beside the caption
@@ -54,22 +64,21 @@ def read_files(sources: list[AnnotationFile], names: Names, stems: Collection[st
                 rows = list(documents.rows(file, video))
                 is_sidecar = len(rows) == 1 and rows[0].cells.get("id") == video and video is not None
                 files.described.append(File(file.name, folder, iter(rows), is_sidecar))
-        elif not (video and suffix == ".txt" and len(_filled_lines(file)) == 1) and (table := _table(file, names)):
+        elif not (video and is_txt and len(_filled_lines(file)) == 1) and (table := _table(file, names)):
             files.described.append(File(file.name, folder, _table_rows(table)))
-        elif video and suffix == ".txt":
-            files.described.append(File(file.name, folder, _sidecar_rows(file, video, names), is_sidecar=True))
+        elif video and is_txt:
+            files.described.append(_sidecar(file, folder, video, names))
         else:
             plain.append(file)
-    has_sidecars = any(file.is_sidecar and file.name.lower().endswith(".txt") for file in files.described)
+    has_sidecars = any(file.is_sidecar and _is_txt(file.name) for file in files.described)
     for file in _read_pairs(plain, folders, names, files):
         folder, lines = folders[file.name], _filled_lines(file)
         if lines and _TIMED_LINE.fullmatch(lines[0][1]):
             files.described.append(File(file.name, folder, _timed_rows(file, names)))
         elif len(sources) > 1 and lines and _read_list(file, files):
             continue
-        elif has_sidecars and file.name.lower().endswith(".txt"):  # its video will be reported as missing
-            video = f"{folder}/{Path(file.name).stem}".lstrip("/")
-            files.described.append(File(file.name, folder, _sidecar_rows(file, video, names), is_sidecar=True))
+        elif has_sidecars and _is_txt(file.name):  # its video will be reported as missing
+            files.described.append(_sidecar(file, folder, None, names))
         else:
             raise _no_header(file, names)
     return files
@@ -110,13 +119,19 @@ def _table_rows(table: Table) -> Iterator[Row]:
     return (Row(where, unguarded(cells) if is_ours else cells, columns) for where, cells in table.rows())
 
 
-def _row(where: str, video: str, caption: str, names: Names, **times: str) -> Row:
+def _row(where: str, video: str, caption: str | list[str], names: Names, **times: str) -> Row:
     video_key, caption_key = names.video or "video", names.captions[0] if names.captions else "caption"
     return Row(where, {fields.plain_key(video_key): video, fields.plain_key(caption_key): caption, **times})
 
 
-def _sidecar_rows(file: TextFile, video: str, names: Names) -> Iterator[Row]:
-    yield _row(file.name, video, file.text, names)
+def _sidecar(file: TextFile, folder: str, video: str | None, names: Names) -> File:
+    """The whole text is one caption. In a list, it is not read as a list itself."""
+    video = video or f"{folder}/{Path(file.name).stem}".lstrip("/")
+    return File(file.name, folder, iter([_row(file.name, video, [file.text], names)]), is_sidecar=True)
+
+
+def _is_txt(name: str) -> bool:
+    return name.lower().endswith(".txt")
 
 
 def _filled_lines(file: TextFile) -> list[tuple[int, str]]:
