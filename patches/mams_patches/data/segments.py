@@ -18,7 +18,7 @@ from av.video.reformatter import Interpolation, VideoReformatter
 from mams_patches.data.manifest import Clip
 from mams_patches.data.video import Frames, Sample, Video
 from mams_patches.data.video.container import Opened
-from mams_patches.data.video.reader import _open
+from mams_patches.data.video.reader import open_stream
 from mams_patches.data.video.streams import Keep, T
 from mams_patches.errors import UserError
 
@@ -50,9 +50,7 @@ class Reel:
 
     def sample(self, count: int, start: float | None, end: float | None) -> Sample:
         """What `sample_frames` gives."""
-        decoded, times = self.decode(self.video.middles(count, start, end), lambda frame: frame)
-        times, firsts = np.unique(times, return_index=True)
-        return Sample(self.video, [decoded[index] for index in firsts], times, self.video.segment(start, end))
+        return self.video.sample(count, start, end, self._flushed())
 
     def _flushed(self) -> Opened | None:
         if self._opened and self._opened[1].codec_context.is_open:
@@ -62,7 +60,7 @@ class Reel:
 
 @contextmanager
 def open_reel(path: Path) -> Iterator[Reel]:
-    with _open(path) as opened:
+    with open_stream(path) as opened:
         yield Reel(path, opened)
 
 

@@ -146,7 +146,8 @@ def is_truncated(path: Path) -> bool:
     with path.open("rb") as file:
         head = file.read(1024)
         if head[4:8] in (b"ftyp", b"moov", b"mdat", b"wide", b"free"):
-            return any(end > size for end in _mp4_box_ends(file, size))
+            # Only these count, since some phones append bytes that are no box at all.
+            return any(end > size for name, (_, end) in _boxes(file, (0, size)) if name in (b"mdat", b"moov", b"moof"))
         if head.startswith(b"RIFF"):
             return any(end > size for end in _riff_chunk_ends(file))
         if head.startswith(b"\x1a\x45\xdf\xa3"):
@@ -157,17 +158,6 @@ def is_truncated(path: Path) -> bool:
     return False
 
 
-def _mp4_box_ends(file: BinaryIO, size: int) -> Iterator[int]:
-    position = 0
-    while position + 16 <= size:
-        file.seek(position)
-        length, kind, long_length = struct.unpack(">I4sQ", file.read(16))
-        length = long_length if length == 1 else length
-        if length < 8:  # 0 means "to the end of the file"
-            return
-        position += length
-        if kind in (b"mdat", b"moov", b"moof"):  # some phones append bytes that are no box at all
-            yield position
 
 
 def _riff_chunk_ends(file: BinaryIO) -> Iterator[int]:
@@ -231,8 +221,8 @@ def _clean_aperture(file: BinaryIO, whole: Span, stream: av.VideoStream) -> Marg
         if struct.unpack_from(">I", header, 20 if header[0] else 12)[0] != stream.id:
             continue
         for start, end in _find(_boxes, file, track, b"mdia", b"minf", b"stbl", b"stsd"):
-            for _, entry in _boxes(file, (start + _SAMPLE_TABLE_HEADER, end)):
-                for aperture in _find(_boxes, file, (entry[0] + _SAMPLE_ENTRY_HEADER, entry[1]), b"clap"):
+            for _, (entry, entry_end) in _boxes(file, (start + _SAMPLE_TABLE_HEADER, end)):
+                for aperture in _find(_boxes, file, (entry + _SAMPLE_ENTRY_HEADER, min(entry_end, end)), b"clap"):
                     parts = struct.unpack(">4IiIiI", _read(file, aperture, 32))
                     width, height, right, down = (parts[n] / parts[n + 1] for n in range(0, 8, 2))
                     spare_x, spare_y = stream.width - round(width), stream.height - round(height)
@@ -249,8 +239,11 @@ def _pixel_crop(file: BinaryIO, whole: Span, stream: av.VideoStream) -> Margins:
 
 
 def _find(children: Children, file: BinaryIO, parent: Span, name: bytes, *deeper: bytes) -> Iterator[Span]:
-    for found, span in children(file, parent):
+    for found, (start, end) in children(file, parent):
+        if found == b"moof":  # only fragments of the picture follow
+            return
         if found == name:
+            span = start, min(end, parent[1])
             yield from _find(children, file, span, *deeper) if deeper else [span]
 
 
@@ -259,16 +252,20 @@ def _read(file: BinaryIO, span: Span, most: int) -> bytes:
     return file.read(max(0, min(span[1] - span[0], most)))
 
 
+
+
 def _boxes(file: BinaryIO, parent: Span) -> Iterator[tuple[bytes, Span]]:
+    """With the ends that they state."""
     position, end = parent
-    while len(header := _read(file, (position, end), 16)) >= 8:
+    while position < end and len(header := _read(file, (position, end), 16)) >= 8:
+        # A length of 0 means "to the end", and 1 that a longer number follows.
         length, name, skip = int.from_bytes(header[:4]) or end - position, header[4:8], 8
         if length == 1:
             length, skip = int.from_bytes(header[8:]), 16
-        if length < skip or name == b"moof":  # only fragments of the picture follow
+        if length < skip:
             return
-        yield name, (position + skip, min(position + length, end))
-        position = min(position + length, end)
+        yield name, (position + skip, position + length)
+        position += length
 
 
 def _elements(file: BinaryIO, parent: Span) -> Iterator[tuple[bytes, Span]]:

@@ -65,18 +65,15 @@ def read_frames(
     """
     if count < 1 or (size is not None and size < 1):
         raise ValueError(f"count and size must be positive, not {count} and {size}")
-    with _open(Path(path)) as opened:
+    with open_stream(Path(path)) as opened:
         video = Video(path, opened)
         return video.frames_at(video.middles(count, start, end), size, opened)
 
 
 def sample_frames(path: Path, count: int, *, start: float | None = None, end: float | None = None) -> Sample:
     """The frames of `read_frames`, each once: a very short or still video gives fewer than `count`."""
-    with _open(Path(path)) as opened:
-        video = Video(path, opened)
-        decoded, times = video.decode(video.middles(count, start, end), lambda frame: frame, opened)
-    times, firsts = np.unique(times, return_index=True)
-    return Sample(video, [decoded[index] for index in firsts], times, video.segment(start, end))
+    with open_stream(Path(path)) as opened:
+        return Video(path, opened).sample(count, start, end, opened)
 
 
 class Video:
@@ -87,7 +84,7 @@ class Video:
 
     def __init__(self, path: Path, opened: Opened | None = None) -> None:
         self.path = Path(path)
-        with nullcontext(opened) if opened else _open(self.path) as file:
+        with nullcontext(opened) if opened else open_stream(self.path) as file:
             self._decoder = _decoder_of(self.path, file)
         self._timeline, self.pixel_aspect = self._decoder.timeline, self._decoder.pixel_aspect
 
@@ -123,6 +120,11 @@ class Video:
         pictures, shown = self.decode(times, self.picture_maker(size), opened)
         return Frames(np.stack(pictures), shown)
 
+    def sample(self, count: int, start: float | None, end: float | None, opened: Opened | None = None) -> Sample:
+        decoded, times = self.decode(self.middles(count, start, end), lambda frame: frame, opened)
+        times, firsts = np.unique(times, return_index=True)
+        return Sample(self, [decoded[index] for index in firsts], times, self.segment(start, end))
+
     def decode(self, times: np.ndarray, keep: Keep[T], opened: Opened | None) -> tuple[list[T], np.ndarray]:
         """What `keep` makes of the frame on screen at each time, and when that frame appeared."""
         return self._decoder.decode(times, keep, opened)
@@ -131,7 +133,7 @@ class Video:
         return PictureMaker(self.path, self.pixel_aspect, self._decoder.margins, size, squash)
 
 
-def _open(path: Path) -> AbstractContextManager[Opened | None]:
+def open_stream(path: Path) -> AbstractContextManager[Opened | None]:
     """None for what Pillow reads."""
     return nullcontext() if path.is_dir() or is_animation(path) else open_video(path)
 
