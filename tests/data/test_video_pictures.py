@@ -9,7 +9,7 @@ import pytest
 from av.stream import Disposition
 from av.video.reformatter import VideoReformatter
 
-from mams_patches.data.video import read_frames, sample_frames
+from mams_patches.data.video import read_frames, sample_frames, write_video
 from mams_patches.data.video.container import NO_MARGINS, Margins
 from mams_patches.data.video.pictures import PictureMaker, to_rgb
 from support.videos import encode, halves, numbered, numbers
@@ -214,3 +214,14 @@ def test_filters_keep_the_colour(pix_fmt, matrix):
     plain = PictureMaker("a", 1, NO_MARGINS, None)(frame)
     filtered = PictureMaker("a", 1, Margins(1, 1, 2, 2), None)(fields)
     np.testing.assert_allclose(filtered, plain[1:-2, 1:-2].astype(int), atol=3)
+
+
+@pytest.mark.parametrize("upright", [False, True])
+def test_a_thin_strip_is_scaled_like_any_picture(tmp_path, upright):
+    strip = np.full((2, 2, 8192, 3), 20, np.uint8)
+    strip[:, :, 4000:4200], strip[:, :, 6144:] = 120, 220
+    write_video(path := tmp_path / "a.mkv", strip.swapaxes(1, 2) if upright else strip, 2)
+    np.testing.assert_array_equal(read_frames(path, 1, size=224).pixels, np.full((1, 224, 224, 3), 120))
+    [squashed] = sample_frames(path, 1).pixels([0], 112)
+    assert squashed.shape == (112, 112, 3)
+    np.testing.assert_allclose((squashed[:, 0] if upright else squashed[0])[[10, 80, 90], 0], [20, 20, 220], atol=1)

@@ -18,6 +18,7 @@ from mams_patches.errors import UserError
 from mams_patches.files import write_json, write_text
 
 log = logging.getLogger(__name__)
+_MOST_OBLONG = 32  # Upstream scales the short side up before it crops a square, which for a strip takes gigabytes.
 DATA_SET = "clips.yaml"
 
 
@@ -42,8 +43,10 @@ def write_tsv(file: Path, rows: Iterable[Sequence[object]]) -> None:
 
 
 def channels_first(pixels: np.ndarray) -> Tensor:
-    """uint8 [T, H, W, 3] as upstream's decoder gives it."""
-    return torch.from_numpy(pixels).permute(0, 3, 1, 2)
+    """uint8 [T, H, W, 3] as upstream's decoder gives it. A thin strip loses its ends."""
+    longest = _MOST_OBLONG * min(pixels.shape[1:3])
+    top, left = (max(side - longest, 0) // 2 for side in pixels.shape[1:3])
+    return torch.from_numpy(pixels[:, top : top + longest, left : left + longest]).permute(0, 3, 1, 2)
 
 
 def script_frames(available: int, count: int) -> np.ndarray:

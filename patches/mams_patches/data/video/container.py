@@ -158,8 +158,6 @@ def is_truncated(path: Path) -> bool:
     return False
 
 
-
-
 def _riff_chunk_ends(file: BinaryIO) -> Iterator[int]:
     position = file.seek(0)
     while len(header := file.read(8)) == 8 and header.startswith(b"RIFF"):
@@ -250,8 +248,6 @@ def _find(children: Children, file: BinaryIO, parent: Span, name: bytes, *deeper
 def _read(file: BinaryIO, span: Span, most: int) -> bytes:
     file.seek(span[0])
     return file.read(max(0, min(span[1] - span[0], most)))
-
-
 
 
 def _boxes(file: BinaryIO, parent: Span) -> Iterator[tuple[bytes, Span]]:

@@ -1,13 +1,16 @@
 """Turning decoded frames into RGB arrays as a player would show them."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 import av
 import numpy as np
 from av.video.reformatter import ColorRange, Colorspace, ColorTrc, Interpolation, VideoReformatter
+from PIL import Image
 
+from mams_patches.data.fields import MAX_FRAME_PIXELS
 from mams_patches.data.video.container import Margins, check_frame_size
 
 _SMALLEST_INTERLACED = 16  # bwdif needs a few rows and columns of each plane
@@ -80,15 +83,27 @@ class PictureMaker:
         else:
             scale = self._size / min(width, height)
             width, height = round(width * scale), round(height * scale)
-        check_frame_size(self._path, width, height)
         if filters := self._filters(frame):
             frame = _filtered(frame, filters)
-        pixels = to_rgb(self._reformatter, frame, width, height)
-        pixels = _oriented(pixels, self._first[2])
+        pixels = _oriented(self._scaled(frame, width, height), self._first[2])
         if self._size is not None:
             top, left = ((side - self._size) // 2 for side in pixels.shape[:2])
             pixels = pixels[top : top + self._size, left : left + self._size]
         return pixels.copy()
+
+    def _scaled(self, frame: av.VideoFrame, width: int, height: int) -> np.ndarray:
+        """Pillow scales the thin strips that swscale refuses, and the centre alone where the whole would be huge."""
+        kept_width, kept_height = width, height
+        if self._size is not None and width * height > MAX_FRAME_PIXELS:
+            kept_width = kept_height = self._size
+        check_frame_size(self._path, kept_width, kept_height)
+        if (kept_width, kept_height) == (width, height):
+            with suppress(av.FFmpegError):
+                return to_rgb(self._reformatter, frame, width, height)
+        whole = Image.fromarray(to_rgb(VideoReformatter(), frame, frame.width, frame.height))
+        left, top = whole.width * (1 - kept_width / width) / 2, whole.height * (1 - kept_height / height) / 2
+        centre = left, top, whole.width - left, whole.height - top
+        return np.asarray(whole.resize((kept_width, kept_height), box=centre))
 
 
 def _filtered(frame: av.VideoFrame, filters: list[tuple[str, str]]) -> av.VideoFrame:
