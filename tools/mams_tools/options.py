@@ -12,6 +12,10 @@ from mams_patches.errors import UserError
 from mams_patches.files import is_run
 from mams_patches.models.options import Decoder, Detail, Precision
 
+METRIC_TITLES = {"bleu4": "BLEU-4", "meteor": "METEOR", "rouge_l": "ROUGE-L", "cider": "CIDEr"}
+ALL_METRICS = ",".join(METRIC_TITLES)
+_LIST_SUFFIXES = (".jsonl", ".json", ".csv", ".tsv")
+
 ModelOption = Annotated[
     str | None,
     typer.Option(
@@ -49,15 +53,16 @@ MethodOption = Annotated[
     str | None, typer.Option(help="baseline, mams (default), mams-adaptive, mams-learned or mams-glance.")
 ]
 SizeOption = Annotated[Literal["tiny", "paper"] | None, typer.Option(help="Default: tiny without a GPU.")]
-MetricsOption = Annotated[str, typer.Option(help="Separated by commas.")]
+EngineOption = Annotated[Literal["torch", "deepspeed", "fairscale", "apex"] | None, typer.Option()]
+MetricsOption = Annotated[str, typer.Option(metavar="NAMES", help="Separated by commas.")]
 TokenizerOption = Annotated[
-    Literal["ptb", "python", "none", "characters"], typer.Option(help="Applied before scoring.")
+    Literal["ptb", "python", "none", "characters"],
+    typer.Option(help="Published scores use ptb; UniVL's use none. Unspaced Chinese or Thai needs characters."),
 ]
 RanksOption = Annotated[int, typer.Option(min=1, help="Ranks to share the videos between.")]
 
-_LIST_SUFFIXES = (".jsonl", ".json", ".csv", ".tsv")
 SegmentsOption = Annotated[
-    str | None, typer.Option(metavar="scenes|SECONDS", help="Caption each shot, or each so many seconds.")
+    str | None, typer.Option(metavar="scenes|SECONDS|none", help="Caption each shot, each so many seconds, or all.")
 ]
 StartOption = Annotated[str | None, typer.Option(metavar="T", help="Start here, in seconds or as h:mm:ss.")]
 EndOption = Annotated[str | None, typer.Option(metavar="T", help="End here.")]
@@ -99,11 +104,23 @@ def parse_assignments(assignments: Sequence[str] | None) -> dict[str, Any]:
     return settings
 
 
+def metric_names(text: str) -> list[str]:
+    """`BLEU-4, CIDEr` as printed means the same as `bleu4,cider`."""
+    from mams_patches.scoring.scores import check_metrics
+
+    by_title = {title.lower(): name for name, title in METRIC_TITLES.items()}
+    names = [by_title.get(word, word) for word in text.lower().replace(",", " ").split()]
+    if not names:
+        raise UserError(f"--metrics is empty. Choose among {', '.join(METRIC_TITLES)}.")
+    check_metrics(names)
+    return list(dict.fromkeys(names))
+
+
 def cutting_of(
     segments: str | None, start: str | None, end: str | None, min_length: float | None, max_length: float | None
 ) -> Cutting:
     try:
-        length: Any = segments if segments == "scenes" else parse_seconds(segments, "--segments")
+        length: Any = None if segments == "none" else parse_seconds(segments, "--segments")
     except UserError:
-        length = segments  # `Cutting` says what it takes.
+        length = segments  # It is `scenes`, or `Cutting` says what it takes.
     return Cutting(length, parse_seconds(start, "--start"), parse_seconds(end, "--end"), min_length, max_length)

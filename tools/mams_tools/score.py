@@ -3,17 +3,15 @@
 import logging
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import typer
 from tabulate import tabulate
 
-from mams_patches.errors import UserError
+from mams_tools.options import ALL_METRICS, METRIC_TITLES, MetricsOption, TokenizerOption, metric_names
 from mams_tools.output import JsonFlag, emit
 
 log = logging.getLogger(__name__)
-
-TITLES = {"bleu4": "BLEU-4", "meteor": "METEOR", "rouge_l": "ROUGE-L", "cider": "CIDEr"}
 
 
 def score(
@@ -21,17 +19,14 @@ def score(
         Path, typer.Argument(metavar="PREDICTIONS", help="Ids or videos with captions: JSON, JSON Lines or CSV.")
     ],
     references: Annotated[Path, typer.Option(metavar="MANIFEST", help="A manifest, or a COCO caption file.")],
-    metrics: Annotated[str, typer.Option(metavar="NAMES", help="Separated by commas.")] = ",".join(TITLES),
+    metrics: MetricsOption = ALL_METRICS,
     split: Annotated[
         str | None, typer.Option(metavar="NAME", help="train, val or test. Default: the one the predictions cover.")
     ] = None,
     against: Annotated[
         Path | None, typer.Option(metavar="OTHER", help="Other predictions: give each difference and its 95% interval.")
     ] = None,
-    tokenizer: Annotated[
-        Literal["ptb", "python", "none", "characters"],
-        typer.Option(help="Published scores use ptb; UniVL's use none. Unspaced Chinese or Thai needs characters."),
-    ] = "ptb",
+    tokenizer: TokenizerOption = "ptb",
     seed: Annotated[int, typer.Option(min=0, help="Of the bootstrap behind --against.")] = 0,
     as_json: JsonFlag = False,
 ) -> None:
@@ -55,7 +50,7 @@ def score(
     rows: list[list[Any]]
     if against is None:
         scores = scoring.score(ours.captions, captions, names, tokenizer)
-        header, rows = ["", "score"], [[TITLES[name], scores.values[name]] for name in names]
+        header, rows = ["", "score"], [[METRIC_TITLES[name], scores.values[name]] for name in names]
     else:
         theirs = read_predictions(against, known)
         check_ids(theirs.captions, captions, str(against), scope)
@@ -65,7 +60,7 @@ def score(
         header, rows = ["", "these", "other", "diff", "95% interval"], []
         for name, found in differences.items():
             change = [found.value, f"[{found.low:+.2f}, {found.high:+.2f}]"] if found else [None, ""]
-            rows.append([TITLES[name], scores.values[name], other.values[name], *change])
+            rows.append([METRIC_TITLES[name], scores.values[name], other.values[name], *change])
     lines = [tabulate(rows, header, "plain", floatfmt=("", ".2f", ".2f", "+.2f"), missingval="-")]
     for note in (*scores.notes, *scores.warnings):
         log.warning(note)
@@ -75,12 +70,3 @@ def score(
     conditions = {"clips": len(clips), "split": split, "tokenizer": scores.tokenizer, "notes": scores.notes}
     conditions["warnings"] = scores.warnings
     emit(summary(scores, ours) | conditions | comparison, "\n".join(lines), as_json)
-
-
-def metric_names(text: str) -> list[str]:
-    """`BLEU-4, CIDEr` as printed means the same as `bleu4,cider`."""
-    by_title = {title.lower(): name for name, title in TITLES.items()}
-    names = [by_title.get(word, word) for word in text.lower().replace(",", " ").split()]
-    if not names:
-        raise UserError(f"--metrics is empty. Choose among {', '.join(TITLES)}.")
-    return list(dict.fromkeys(names))

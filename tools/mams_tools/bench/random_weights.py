@@ -1,6 +1,5 @@
 """A model with random weights: captioning the same decoded input in several ways, taking turns, and a training step."""
 
-import functools
 import logging
 import tempfile
 from collections.abc import Callable, Mapping
@@ -73,7 +72,7 @@ def run_bench(
         with backbone.open(run, patched) as captioner:
             mams = captioner.mams
             assert mams is not None
-            captioner.autocast = functools.partial(computing_in, precision, device)
+            captioner.autocast = partial(computing_in, precision, device)
             captioner.fix_length(backbone.bench_steps)
             result = compare_captioning(captioner, mams, next(iter(captioner.load(clips[:videos]))), repeats, brief)
             result["training_step"] = None

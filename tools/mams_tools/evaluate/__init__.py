@@ -18,7 +18,7 @@ def evaluate(
     model: options.ModelOption = None,
     split: options.SplitOption = "test",
     data: options.DataOption = None,
-    metrics: options.MetricsOption = "bleu4,meteor,rouge_l,cider",
+    metrics: options.MetricsOption = options.ALL_METRICS,
     tokenizer: options.TokenizerOption = "ptb",
     out: Annotated[Path | None, typer.Option(help="Where results go. Default: the run, or runs/MODEL.")] = None,
     detail: options.DetailOption = None,
@@ -39,8 +39,7 @@ def evaluate(
     as_json: JsonFlag = False,
 ) -> None:
     """Caption and score a split, with a run, an upstream checkpoint or a pretrained model."""
-    settings = options.parse_assignments(assignments)
-    names = [name.strip() for name in metrics.split(",")]
+    settings, names = options.parse_assignments(assignments), options.metric_names(metrics)
     name, others = options.model_and_rest([run] if run else [], model)
     if others:
         raise UserError(f"{run} is not a run: it has no run.json. Give a model as --model, and a manifest as --data")

@@ -74,8 +74,7 @@ def mean_frames(predictions: Sequence[Prediction]) -> float:
 
 def cider_of_each(predictions: Sequence[Prediction], clips: Sequence[Clip]) -> list[float]:
     """Without Java. A video's CIDEr depends on all the references, but on no other prediction."""
-    captions = {row["id"]: row["caption"] for row in predictions}
-    by_id = score(captions, {clip.id: clip.captions for clip in clips}, ["cider"], "python").cider_by_id
+    by_id = score(captions_of(predictions), references_of(clips), ["cider"], "python").cider_by_id
     assert by_id is not None
     return [by_id[clip.id] for clip in clips]
 
@@ -94,8 +93,6 @@ def evaluate(
     out: Path | None = None,
 ) -> dict[str, Any]:
     """Caption and score a split, and keep both in `out`: by default the run's folder, or one named for the model."""
-    if unknown := [metric for metric in metrics if metric not in METRICS]:
-        raise UserError(f"unknown metric {unknown[0]!r}; choose from {', '.join(METRICS)}")
     clips, skipped = split_clips(source, split, manifest, skip_bad)
     for clip in (clip for clip in clips if not clip.captions):
         raise UserError(f"{split} clip {clip.id} has no captions to be scored against; add some, or remove it")
@@ -107,12 +104,11 @@ def evaluate(
     source.routed(routing)
     predictions_file.parent.mkdir(parents=True, exist_ok=True)
     (predictions,) = predict_clips(source, clips, [routing], wording, nproc)
-    captions = {row["id"]: row["caption"] for row in predictions}
+    captions, references = captions_of(predictions), references_of(clips)
     if not _holds(predictions_file, captions):
         metrics_file.unlink(missing_ok=True)  # They are of other captions.
     write_json_lines(predictions_file, predictions)
 
-    references = {clip.id: clip.captions for clip in clips}
     scores = score(captions, references, metrics, tokenizer)
     for note in (*scores.notes, *scores.warnings):
         log.warning(note)
@@ -126,7 +122,7 @@ def evaluate(
         "skipped": skipped,
         "step": of_run and of_run.checkpoint.step,
         "tokenizer": scores.tokenizer,
-        "scored": scored_digest(captions, references),
+        "scored": _scored_digest(captions, references),
         "notes": list(scores.notes),
         "warnings": list(scores.warnings),
     }
@@ -134,11 +130,11 @@ def evaluate(
     return result | {"predictions": str(predictions_file)}
 
 
-def scored_digest(captions: Mapping[str, str], references: Mapping[str, Sequence[str]]) -> str:
+def _scored_digest(captions: Mapping[str, str], references: Mapping[str, Sequence[str]]) -> str:
     return hashlib.sha256(json.dumps([captions, references], sort_keys=True).encode()).hexdigest()[:12]
 
 
-def data_name(run: Run | None, split: str, manifest: Path | None, clips: Sequence[Clip]) -> str:
+def _data_name(run: Run | None, split: str, manifest: Path | None, clips: Sequence[Clip]) -> str:
     """The name of a run's results on these clips, under its default options."""
     own_manifests = {(run.folder / place).resolve() for place in run.manifests} if run else set()
     return split if manifest is None or manifest.resolve() in own_manifests else f"{split}-{digest(clips)[:8]}"
@@ -155,7 +151,7 @@ def _result_name(
 ) -> str:
     """Other data or other options get files of their own, so that they cannot replace a run's own result."""
     run = source.run if isinstance(source, RunSource) else None
-    parts = [data_name(run, split, manifest, clips)]
+    parts = [_data_name(run, split, manifest, clips)]
     parts += [f"{key.replace('small_', 'inference_')}={value}" for key, value in changed(routing).items()]
     others = changed(wording) | {key: getattr(source.loading, key) for key in ("precision", "glance")}
     if source.loading.settings:
@@ -167,8 +163,7 @@ def _result_name(
 
 def _holds(predictions_file: Path, captions: dict[str, str]) -> bool:
     try:
-        rows = map(json.loads, predictions_file.read_bytes().splitlines())
-        return {row["id"]: row["caption"] for row in rows} == captions
+        return captions_of(read_rows(predictions_file)) == captions
     except (OSError, ValueError, KeyError, TypeError):
         return False
 
@@ -189,14 +184,14 @@ def current_predictions(
 ) -> list[Prediction] | None:
     """What `mams evaluate` stored, if it is of this checkpoint and these clips, and no input has changed since."""
     manifest = manifest or run.manifest()
-    name = data_name(run, split, manifest, clips)
+    name = _data_name(run, split, manifest, clips)
     file = run.folder / "predictions" / f"{name}.jsonl"
     inputs = [manifest, *(path for clip in clips for path in (clip.video, clip.features) if path and path.exists())]
     try:
         record, rows = json.loads((run.folder / "metrics" / f"{name}.json").read_bytes()), read_rows(file)
         is_current = (
             record["step"] == step
-            and record["scored"] == scored_digest(captions_of(rows), references_of(clips))
+            and record["scored"] == _scored_digest(captions_of(rows), references_of(clips))
             and all({"module", "frames"} <= row.keys() for row in rows)
             and max(path.stat().st_mtime for path in inputs) <= file.stat().st_mtime
         )

@@ -46,10 +46,10 @@ def write_page(source: Source, out: Path, shown: Sequence[Clip], scored: Sequenc
         overview = {"videos": count, "split": scored[0].split, "frames": frames, "tradeoff": curve, "plots": plots}
 
     cards = [_card(clips[i], source.pictures(clips[i]), routed[i], small[i], large[i]) for i in map(clips.index, shown)]
-    render(source, out, "page.html", config=config, overview=overview, cards=cards, score_name=score_name)
+    _render(source, out, "page.html", config=config, overview=overview, cards=cards, score_name=score_name)
 
 
-def render(source: Source, out: Path, template: str, **values: Any) -> None:
+def _render(source: Source, out: Path, template: str, **values: Any) -> None:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("mams_tools.explain"), autoescape=True, undefined=jinja2.StrictUndefined
     )
@@ -89,7 +89,7 @@ def write_timelines(source: Source, out: Path, clips: Sequence[Clip], cutting: C
     if not (shown := [clip for clip in clips if clip.id in videos]):
         raise UserError("none of the videos can be read")
     thumbnails = {clip.id: _thumbnails(path_of(clip), videos[clip.id]) for clip in shown}
-    render(source, out, "timeline.html", videos=videos, thumbnails=thumbnails, clock=clock)
+    _render(source, out, "timeline.html", videos=videos, thumbnails=thumbnails, clock=clock)
     return shown
 
 

@@ -93,6 +93,10 @@ def _plot(x_label: str, y_label: str) -> tuple[Figure, Axes]:
 
 def _finish(figure: Figure, axes: Axes) -> str:
     figure.legend(frameon=False, loc="outside upper center", ncols=3)
+    return svg_url(figure)
+
+
+def svg_url(figure: Figure) -> str:
     figure.savefig(file := io.BytesIO(), format="svg", metadata={"Date": None})
     return _data_url("image/svg+xml", file)
 

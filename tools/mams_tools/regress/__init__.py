@@ -6,7 +6,7 @@ import sys
 import tempfile
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 from tabulate import tabulate
@@ -20,7 +20,7 @@ def regress(
     weights: Annotated[str | None, typer.Option(help="As for `mams train`. Default: seeded random ones.")] = None,
     data: Annotated[Path | None, typer.Option(help="A manifest. Default: a few generated clips.")] = None,
     size: options.SizeOption = None,
-    engine: Annotated[Literal["torch", "deepspeed", "fairscale", "apex"] | None, typer.Option()] = None,
+    engine: options.EngineOption = None,
     checkout: options.CheckoutOption = None,
     assignments: options.SetOption = None,
     as_json: JsonFlag = False,

@@ -25,12 +25,13 @@ from mams_patches.sources import checkout_for
 from mams_patches.training import engines
 from mams_patches.training.run import Run
 from mams_patches.training.settings import EngineSettings
+from mams_patches.upstream.flags import METHOD_FIELDS
 from mams_patches.upstream.recording import Recording, Regression, Trial
 from mams_tools.regress import inputs
 from mams_tools.regress.checks import Captions, Check, compare_captions, compare_gradients, compare_losses, nudge
 from mams_tools.regress.processes import record
 from mams_tools.train.creation import create_run
-from mams_tools.train.planning import METHOD_FIELDS, Plan, Request, make_plan
+from mams_tools.train.planning import Plan, Request, make_plan
 from mams_tools.train.update_check import compare_update, describe_engine
 
 log = logging.getLogger(__name__)

@@ -30,8 +30,6 @@ _COUNTS = {"time": "minutes", "signal": "seconds", "cpus-per-task": "cores", "cp
 class _Task:
     """What a Slurm job runs. Before a timeout or preemption, submitit calls `checkpoint` and requeues its result."""
 
-    seconds_to_save = 240.0  # for a job that release 0.1 left in the queue
-
     def __init__(self, seconds_to_save: float) -> None:
         self.seconds_to_save = seconds_to_save
         self.running: list[JobProcess] = []

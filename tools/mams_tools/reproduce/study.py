@@ -9,12 +9,13 @@ from typing import Any
 from mams_core import ConfigError
 from mams_patches.backbone import describe_backbone
 from mams_patches.errors import UserError
+from mams_patches.upstream.flags import METHOD_FIELDS
 from mams_tools.reproduce.catalog import Table, Variant, catalog
 from mams_tools.reproduce.inputs import LocalData, find_data, find_weights, fingerprint_folders, given_checkouts
 from mams_tools.reproduce.jobs import Job, harmless_settings, identity, routing_name
 from mams_tools.reproduce.options import Options
 from mams_tools.reproduce.slurm import workers_that_fit
-from mams_tools.train.planning import METHOD_FIELDS, Plan, Request, make_plan
+from mams_tools.train.planning import Plan, Request, make_plan
 
 _OF_GLANCE = ("coverage", "glance_selection")
 _OF_SIGNIFICANCE = ("epsilon", "small_share", "adaptive")

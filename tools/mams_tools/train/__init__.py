@@ -3,7 +3,7 @@
 import contextlib
 import sys
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import typer
 
@@ -23,7 +23,7 @@ def train(
     steps: Annotated[int | None, typer.Option(help="Train for this many updates, not the recipe's epochs.")] = None,
     seed: Annotated[int | None, typer.Option(min=0, max=2**31 - 1, help="Default: 0.")] = None,
     nproc: Annotated[int | None, typer.Option(help="Ranks; one for each GPU.")] = None,
-    engine: Annotated[Literal["torch", "deepspeed", "fairscale", "apex"] | None, typer.Option()] = None,
+    engine: options.EngineOption = None,
     resume: Annotated[bool, typer.Option("--resume", help="Go on with the run in --out, if there is one.")] = False,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Check and print the plan. Write and download nothing.")

@@ -1,5 +1,6 @@
 """Making a run folder. It appears whole, or not at all."""
 
+import contextlib
 import logging
 import os
 import platform
@@ -40,18 +41,21 @@ def _holds_no_progress(out: Path) -> bool:
     return not others and (not run.checksums or run.with_checksums().checksums.keys() <= run.checksums.keys())
 
 
+def starting_weights(request: Request, plan: Plan) -> str | None:
+    weights = request.weights or load_backbone(plan.backbone).default_weights(plan.settings)
+    return str(Path(weights).resolve()) if weights is not None and Path(weights).exists() else weights
+
+
 def create_run(request: Request, plan: Plan, clips: Sequence[Clip], data_digest: str) -> Run:
     """`clips` are the training clips. A run without a `data_digest` is only there to be measured."""
     assert request.data is not None
     out, manifest = request.out.resolve(), request.data.resolve()
     backbone = load_backbone(plan.backbone)
-    weights = request.weights or backbone.default_weights(plan.settings)
+    weights = starting_weights(request, plan)
     if plan.parent is not None:
         backbone.verify_assets(plan.parent)
         (inherited := chosen_checkpoint(plan.parent)).verify()
         weights = str(inherited.weights)
-    elif weights is not None and Path(weights).exists():
-        weights = str(Path(weights).resolve())
 
     out.parent.mkdir(parents=True, exist_ok=True)
     with failures_at(out), tempfile.TemporaryDirectory(prefix=f".{out.name}.", dir=out.parent) as temporary:
@@ -119,8 +123,6 @@ def _require_kept(request: Request, planned: TrainSettings, fitted: TrainSetting
 def installed_versions() -> dict[str, str]:
     versions = {"python": platform.python_version()}
     for package in _PACKAGES:
-        try:
+        with contextlib.suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
-        except metadata.PackageNotFoundError:
-            continue
     return versions

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +17,9 @@ from mams_patches.models.precision import warn_of_gpu_fault
 from mams_patches.training.checkpoints import list_checkpoints
 from mams_patches.training.run import Run, open_run
 from mams_patches.training.settings import EngineSettings, TrainSettings
+from mams_patches.upstream.flags import METHOD_FIELDS
 
 log = logging.getLogger(__name__)
-METHOD_FIELDS = tuple(each.name for each in fields(MamsConfig))
 # What a user changes after a crash. Neither a run's assets nor its clips depend on these.
 _RETUNABLE = frozenset(EngineSettings.model_fields).union(
     {"learning_rate", "batch_size", "micro_batch", "eval_batch_size", "epochs", "steps"},
@@ -103,7 +103,24 @@ def make_plan(request: Request) -> Plan:
     return Plan(name, method, size, request.seed or 0, settings, config, parent)
 
 
-def check_same_run(request: Request, run: Run) -> None:
+def plan_of(run: Run) -> Plan:
+    return Plan(run.backbone, run.method, run.size, run.seed, load_backbone(run.backbone).settings(run), run.mams, None)
+
+
+def resumed(request: Request, run: Run) -> Run:
+    """Until its first checkpoint, a run takes other values for the settings that may have ended it."""
+    given = {key: value for key, value in request.settings.items() if key in _RETUNABLE}
+    if given and not list_checkpoints(run):
+        backbone = load_backbone(run.backbone)
+        settings = backbone.settings_type.parse(run.settings | given)
+        _ = settings.accumulation
+        backbone.check(settings, run.mams)
+        run = replace(run, settings=settings.model_dump(mode="json"))
+    _check_same_run(request, run)
+    return run
+
+
+def _check_same_run(request: Request, run: Run) -> None:
     """A resumed run keeps its configuration. Options may be repeated, but not changed."""
     backbone = load_backbone(run.backbone)
     given = dict(request.settings)
@@ -122,18 +139,6 @@ def check_same_run(request: Request, run: Run) -> None:
         if value != recorded[key]:
             cure = "a changed run needs a new --out" if list_checkpoints(run) else "without --resume, it starts again"
             raise UserError(f"{run.folder} has {key}={recorded[key]}, not {value}; {cure}")
-
-
-def retuned(request: Request, run: Run) -> Run:
-    """Until its first checkpoint, a resumed run takes other values for the settings that may have ended it."""
-    given = {key: value for key, value in request.settings.items() if key in _RETUNABLE}
-    if not given or list_checkpoints(run):
-        return run
-    backbone = load_backbone(run.backbone)
-    settings = backbone.settings_type.parse(run.settings | given)
-    _ = settings.accumulation
-    backbone.check(settings, run.mams)
-    return replace(run, settings=settings.model_dump(mode="json"))
 
 
 def _began_from(run: Run, weights: str) -> bool:

@@ -26,8 +26,8 @@ from mams_patches.training.run_trainer import RunTrainer, updates_per_epoch
 from mams_patches.training.settings import TrainSettings
 from mams_patches.upstream.checkouts import find_checkout, upstream_names
 from mams_patches.upstream.patching import patch_status
-from mams_tools.train.creation import create_run, require_unused
-from mams_tools.train.planning import Plan, Request, check_same_run, make_plan, retuned
+from mams_tools.train.creation import create_run, require_unused, starting_weights
+from mams_tools.train.planning import Plan, Request, make_plan, plan_of, resumed
 from mams_tools.train.update_check import require_right_update
 
 log = logging.getLogger(__name__)
@@ -35,29 +35,16 @@ log = logging.getLogger(__name__)
 
 def train(request: Request) -> dict[str, Any]:
     """Start or resume a run and train it to its end."""
-    is_new = not (request.resume and is_run(request.out))
-    if not is_new:
-        run = retuned(request, stored := open_run(request.out))
-        check_same_run(request, run)
-        if is_finished(run):
-            _verify(run)
-            log.info("%s is already trained", run.folder)
-            return _summary(run)
-        settings = load_backbone(run.backbone).settings(run)
-        check_engine(settings)
-        checkout = checkout_for(run.backbone, request.checkout)
-        manifest = request.data or run.manifest()
-        train_clips, val_clips = usable_clips(run.backbone, settings, manifest)
-        require_same_clips(run, manifest, [*train_clips, *val_clips])
-    else:
-        require_unused(request.out)
-        if request.data is None:
-            raise UserError("a new run needs --data MANIFEST; `mams prepare` makes one")
-        plan = make_plan(request)
-        load_backbone(plan.backbone)
-        check_engine(plan.settings)
-        checkout = checkout_for(plan.backbone, request.checkout)
-        train_clips, val_clips = usable_clips(plan.backbone, plan.settings, request.data)
+    stored = open_run(request.out) if request.resume and is_run(request.out) else None
+    run, is_new = stored and resumed(request, stored), stored is None
+    if run and is_finished(run):
+        _verify(run)
+        log.info("%s is already trained", run.folder)
+        return _summary(run)
+    plan, manifest = _checked_plan(request, run)
+    checkout = checkout_for(plan.backbone, request.checkout)
+    train_clips, val_clips = _usable_clips(plan.backbone, plan.settings, manifest, run)
+    if run is None or stored is None:
         run = stored = create_run(request, plan, train_clips, digest([*train_clips, *val_clips]))
     with failures_at(run.folder), stored.locked():
         if run != stored:
@@ -67,13 +54,27 @@ def train(request: Request) -> dict[str, Any]:
                 _train_locked(run, train_clips, val_clips, checkout)
         except UserError:
             # Weights that do not fit show only now, and the mended command should not find its --out taken.
-            if is_new and not checkpoints.list_checkpoints(run):
+            if is_new and not list_checkpoints(run):
                 shutil.rmtree(run.folder)
             raise
     return _summary(run)
 
 
-def usable_clips(name: str, settings: TrainSettings, manifest: Path) -> tuple[list[Clip], list[Clip]]:
+def _checked_plan(request: Request, run: Run | None) -> tuple[Plan, Path]:
+    """One that this machine has the packages for, and its manifest."""
+    if run is not None:
+        plan, manifest = plan_of(run), request.data or run.manifest()
+    else:
+        require_unused(request.out)
+        if request.data is None:
+            raise UserError("a new run needs --data MANIFEST; `mams prepare` makes one")
+        plan, manifest = make_plan(request), request.data
+        load_backbone(plan.backbone)
+    check_engine(plan.settings)
+    return plan, manifest
+
+
+def _usable_clips(name: str, settings: TrainSettings, manifest: Path, run: Run | None) -> tuple[list[Clip], list[Clip]]:
     """The clips to train on, and those that choose the checkpoint. Training never reads the test split."""
     check_rank_count(settings.nproc)
     backbone, clips = load_backbone(name), read_manifest(manifest)
@@ -86,17 +87,14 @@ def usable_clips(name: str, settings: TrainSettings, manifest: Path) -> tuple[li
         without(backbone.reader(settings).unreadable(each, settings.skip_bad), each) for each in splits
     )
     updates_per_epoch(settings, train_clips)
-    return train_clips, val_clips
-
-
-def require_same_clips(run: Run, manifest: Path, clips: Sequence[Clip]) -> None:
-    if digest(clips) != run.data_digest:
+    if run is not None and digest([*train_clips, *val_clips]) != run.data_digest:
         raise UserError(f"{manifest} no longer gives the clips that {run.folder} began on; restore it to resume")
+    return train_clips, val_clips
 
 
 def _verify(run: Run) -> None:
     """The best checkpoint too, which the run may still end with."""
-    backbone, saved = load_backbone(run.backbone), checkpoints.list_checkpoints(run)
+    backbone, saved = load_backbone(run.backbone), list_checkpoints(run)
     backbone.verify_assets(run)
     for checkpoint in saved:
         checkpoint.verify(backbone.settings(run).nproc if checkpoint is saved[-1] and not checkpoint.final else 0)
@@ -106,7 +104,7 @@ def _train_locked(run: Run, train_clips: Sequence[Clip], val_clips: Sequence[Cli
     backbone = load_backbone(run.backbone)
     _verify(run)
     checkpoints.prune(run)
-    if run.weights is not None and (saved := checkpoints.list_checkpoints(run)):
+    if run.weights is not None and (saved := list_checkpoints(run)):
         run = replace(run, weights=str(saved[-1].weights))  # The file that it began from may be gone.
     try:
         run.work.mkdir(exist_ok=True)
@@ -137,7 +135,7 @@ def _summary(run: Run) -> dict[str, Any]:
         "backbone": run.backbone,
         "method": run.method,
         "size": run.size,
-        "steps": checkpoints.list_checkpoints(run)[-1].step,
+        "steps": list_checkpoints(run)[-1].step,
         "checkpoint": str(chosen.folder),
         "val_score": chosen.val_score,
     }
@@ -145,17 +143,16 @@ def _summary(run: Run) -> dict[str, Any]:
 
 def preview(request: Request) -> dict[str, Any]:
     """Refuse what `train` would refuse before it builds the model, and say what it would do."""
-    run = retuned(request, open_run(request.out)) if request.resume and is_run(request.out) else None
-    plan, manifest = _resumed_plan(request, run) if run else _new_plan(request)
-    load_backbone(plan.backbone)
-    check_engine(plan.settings)
+    run = resumed(request, open_run(request.out)) if request.resume and is_run(request.out) else None
+    plan, manifest = _checked_plan(request, run)
+    above = next(folder for folder in request.out.resolve().parents if folder.exists())
+    if run is None and not (above.is_dir() and os.access(above, os.W_OK | os.X_OK)):
+        raise UserError(f"{above} is not a folder that you can write to; choose another --out")
     if plan.size == "paper":
         check_gpu_for_paper_size()
     checkout = _checked_checkout(plan.backbone, request.checkout)
-    train, val = usable_clips(plan.backbone, plan.settings.model_copy(update={"cache_frames": False}), manifest)
+    train, val = _usable_clips(plan.backbone, plan.settings.model_copy(update={"cache_frames": False}), manifest, run)
     per_epoch = updates_per_epoch(plan.settings, train)
-    if run:
-        require_same_clips(run, manifest, [*train, *val])
     saved = list_checkpoints(run) if run else []
     settings, weights, unchecked = (run.settings, run.weights, None) if run else _fitted(request, plan, train, val)
     if saved:
@@ -182,22 +179,6 @@ def preview(request: Request) -> dict[str, Any]:
     }
 
 
-def _new_plan(request: Request) -> tuple[Plan, Path]:
-    require_unused(request.out)
-    if request.data is None:
-        raise UserError("a new run needs --data MANIFEST; `mams prepare` makes one")
-    above = next(folder for folder in request.out.resolve().parents if folder.exists())
-    if not (above.is_dir() and os.access(above, os.W_OK | os.X_OK)):
-        raise UserError(f"{above} is not a folder that you can write to; choose another --out")
-    return make_plan(request), request.data
-
-
-def _resumed_plan(request: Request, run: Run) -> tuple[Plan, Path]:
-    check_same_run(request, run)
-    settings = load_backbone(run.backbone).settings(run)
-    return Plan(run.backbone, run.method, run.size, run.seed, settings, run.mams, None), request.data or run.manifest()
-
-
 def _checked_checkout(backbone: str, explicit: Path | None) -> Path | None:
     if backbone not in upstream_names():
         return checkout_for(backbone, explicit)
@@ -215,7 +196,4 @@ def _fitted(
             draft = create_run(replace(request, out=Path(scratch, "run")), plan, train, digest([*train, *val]))
         return draft.settings, draft.weights, None
     except NotDownloaded as missing:
-        weights = request.weights or load_backbone(plan.backbone).default_weights(plan.settings)
-        if weights is not None and Path(weights).exists():
-            weights = str(Path(weights).resolve())
-        return plan.settings.model_dump(mode="json"), weights, str(missing)
+        return plan.settings.model_dump(mode="json"), starting_weights(request, plan), str(missing)

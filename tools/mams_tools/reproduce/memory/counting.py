@@ -21,13 +21,14 @@ from mams_patches.data.manifest import Clip
 from mams_patches.files import write_json
 from mams_patches.models.text import build_vocabulary
 from mams_patches.sources import checkout_for
+from mams_patches.upstream.flags import METHOD_FIELDS
 from mams_tools.bench.meters import TensorMemory
 from mams_tools.reproduce.catalog import catalog
 from mams_tools.reproduce.memory import COUNTS, FORMAT, count_name, micro_batch
 from mams_tools.reproduce.options import Options
 from mams_tools.reproduce.study import Study
 from mams_tools.train.creation import create_run
-from mams_tools.train.planning import METHOD_FIELDS, Request, make_plan
+from mams_tools.train.planning import Request, make_plan
 
 _BERT_WORDS = 30522
 _LONGEST_CAPTION = " ".join([BENCH_CAPTION] * 10)

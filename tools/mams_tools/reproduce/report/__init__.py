@@ -1,8 +1,6 @@
 """Putting the report's files into the output folder."""
 
-import base64
 import contextlib
-import io
 import logging
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields
@@ -13,6 +11,7 @@ from matplotlib.figure import Figure
 
 from mams_patches.errors import UserError
 from mams_patches.files import atomic_path, read_record, write_json, write_text
+from mams_tools.explain.pictures import svg_url
 from mams_tools.reproduce.catalog import catalog
 from mams_tools.reproduce.options import Options
 from mams_tools.reproduce.report import formats
@@ -121,5 +120,4 @@ def _save_plot(figure: Figure, options: Options, stem: str) -> str:
     for kind in ("png", "pdf"):
         with atomic_path(options.out / f"{stem}.{kind}") as partial:
             figure.savefig(partial, format=kind, dpi=130)
-    figure.savefig(file := io.BytesIO(), format="svg", metadata={"Date": None})
-    return f"data:image/svg+xml;base64,{base64.b64encode(file.getvalue()).decode()}"
+    return svg_url(figure)

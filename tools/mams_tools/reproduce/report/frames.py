@@ -10,11 +10,13 @@ from matplotlib.figure import Figure
 from mams_patches.data.manifest import Clip, read_manifest
 from mams_patches.data.video import read_frames
 from mams_patches.errors import UserError
+from mams_tools.evaluate.evaluation import captions_of
 from mams_tools.explain.pictures import GREY, SMALL, thumbnail
+from mams_tools.options import METRIC_TITLES
 from mams_tools.reproduce.catalog import Table
 from mams_tools.reproduce.options import Options
 from mams_tools.reproduce.report.cells import Result
-from mams_tools.reproduce.report.sections import METRIC_NAMES, REHEARSAL, Section, data_label, titled
+from mams_tools.reproduce.report.sections import REHEARSAL, Section, data_label, titled
 
 _PLOTTED = ("bleu4", "cider")
 _SHOWN, _THUMBNAILS, _SIDE = 8, 8, 96
@@ -47,7 +49,7 @@ def frames_plot(results: Sequence[Result], options: Options) -> Figure:
                 axes.legend(frameon=False)
             axes.set_xscale("log", base=2)
             axes.set_xticks(list(rows), list(map(str, rows)))
-            axes.set_ylabel(METRIC_NAMES[metric])
+            axes.set_ylabel(METRIC_TITLES[metric])
             axes.spines[["top", "right"]].set_visible(False)
         grid[0, column].set_title(dataset)
         grid[-1, column].set_xlabel("frames")
@@ -92,7 +94,7 @@ def _contests(fewer: Result, more: Result) -> list[Contest]:
     if not (seeds := sorted(fewer.outcome.scores.keys() & more.outcome.scores.keys())):
         return []
     ciders = [[outcome.scores[seed].cider_by_id for seed in seeds] for outcome in outcomes]
-    captions = [{row["id"]: row["caption"] for row in outcome.predictions[seeds[0]]} for outcome in outcomes]
+    captions = [captions_of(outcome.predictions[seeds[0]]) for outcome in outcomes]
     return [
         Contest(
             clip,

@@ -35,7 +35,7 @@ class Scored:
     cider_by_id: dict[str, float]
     notes: list[str]
     tokenizer: str | None = None
-    """The one that ran. Release 0.1 did not record it."""
+    """The one that ran, where the file records it."""
 
 
 @dataclass

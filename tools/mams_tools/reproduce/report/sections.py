@@ -7,13 +7,13 @@ from typing import Any
 from mams_patches.backbone import describe_backbone
 from mams_patches.scoring import METRICS
 from mams_patches.scoring.scores import RESAMPLES
+from mams_tools.options import METRIC_TITLES
 from mams_tools.reproduce.catalog import Table, catalog
 from mams_tools.reproduce.options import Options
 from mams_tools.reproduce.report.cells import TIMES, Cell, Result, timings
 from mams_tools.reproduce.timing import DECODERS, SAMPLE
 
 REHEARSAL = "Rehearsal at tiny size: not comparable with the paper"
-METRIC_NAMES = {"bleu4": "BLEU-4", "meteor": "METEOR", "rouge_l": "ROUGE-L", "cider": "CIDEr"}
 _TIME_NAMES = ("One video, small", "One video, large", "Videos, small", "Videos, large", "All videos")
 Line = list[str]
 
@@ -46,8 +46,8 @@ def data_label(result: Result) -> str:
 
 def table_section(number: int, results: Sequence[Result], options: Options) -> Section:
     table = catalog().tables[number]
-    names = {"timing": _TIME_NAMES, "frames": (*METRIC_NAMES.values(),)}
-    header = ["Data", "Model", "", *names.get(table.kind, (*METRIC_NAMES.values(), "Small, %"))]
+    names = {"timing": _TIME_NAMES, "frames": (*METRIC_TITLES.values(),)}
+    header = ["Data", "Model", "", *names.get(table.kind, (*METRIC_TITLES.values(), "Small, %"))]
     header += ["Frames encoded"] * any(result.experiment.plan.method == "mams-glance" for result in results)
     groups = []
     for result in results:
