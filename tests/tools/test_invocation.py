@@ -1,16 +1,22 @@
 """What every command shares: help, the version, completion, `--quiet` and `--config`."""
 
+import functools
+import importlib
 import json
 import logging
 import os
 import re
+import subprocess
+import sys
 from importlib import metadata
 from pathlib import Path
 
+import numpy as np
 import pytest
 from typer.main import get_command
 from typer.testing import CliRunner
 
+from mams_patches.data.video import write_video
 from mams_patches.logs import QUIET_VARIABLE
 from mams_tools.cli import app
 from support import backbones
@@ -18,6 +24,7 @@ from support.commands import refusal
 
 COMMANDS = list(get_command(app).commands)
 DOCS = Path(__file__).parents[2] / "docs"
+RUN = Path(__file__).parents[1] / "release" / "0.1" / "runs" / "git"
 
 
 def test_version(command):
@@ -132,3 +139,81 @@ def test_a_missing_or_second_file_is_refused(command, config):
 def test_a_manifest_is_not_taken_for_a_video(command, manifests):
     message = refusal(command, "caption", manifests("videos"))
     assert "is a manifest" in message and "--data" in message
+
+
+@pytest.mark.parametrize(
+    ("text", "line", "expected"),
+    [
+        ('model = "a/b"\nbeams = 2', "caption run v.mp4", {"model": None, "beams": 2}),
+        ('model = "a/b"', "caption v.mp4", {"model": "a/b"}),
+        ('model = "a/b"', "evaluate run", {"model": None}),
+        ('model = "m.bin"\ncheckout = "c"\nset = "frames=4"', "evaluate run", {"checkout": None, "assignments": []}),
+        (
+            'checkout = "c"\nset = "frames=4"',
+            "evaluate --model=m.bin",
+            {"checkout": Path("c"), "assignments": ["frames=4"]},
+        ),
+        ('segments = "scenes"\nmin-length = 2', "caption v.mp4 --segments=5", {"min_length": None}),
+        ('segments = "scenes"\nmax-length = 9', "caption v.mp4 --segments=none", {"max_length": None}),
+        ("segments = 5\nmin-length = 2", "caption v.mp4 --segments=scenes", {"min_length": 2}),
+        ('segments = 5\nsidecar = "srt"', "caption v.mp4 --min-length=2", {"segments": None, "sidecar": "srt"}),
+        ('sidecar = "srt"\nmin-length = 2', "caption v.mp4 --out=a.csv", {"sidecar": None, "min_length": None}),
+        ('sidecar = "srt"\nmin-length = 2', "caption v.mp4 --out=a.vtt", {"sidecar": None, "min_length": 2}),
+        ("min-length = 4", "caption v.mp4 --segments=scenes --max-length=5", {"min_length": None}),
+        ("start = 10", "caption v.mp4 --end=5", {"start": None}),
+        ("start = 10", "caption v.mp4 --end=1:00", {"start": "10"}),
+        ("small-share = 0", "caption v.mp4 --budget=2", {"small_share": None}),
+        ('device = "cuda:1"', "caption v.mp4 --nproc=2", {"device": "auto"}),
+        ('precision = "int8"', "caption v.mp4 --decoder=upstream", {"precision": "auto"}),
+        ('segments = "scenes"\nend = 4', "explain --out=p.html --data=d", {"segments": None, "end": None}),
+        ('data = "d"', "explain --out=p.html v.mp4 --segments=2", {"data": None}),
+        ('data = "d"', "explain --out=p.html v.mp4 --segments=none", {"data": Path("d")}),
+        (
+            'videos = "v"\nfeature-model = "m"',
+            "prepare msvd --annotations=a --out=o --features=f",
+            {"videos": None, "feature_model": None},
+        ),
+        ('video-column = "c"', "prepare msvd --annotations=a --out=o", {"video_column": None}),
+        ("report-only = true", "reproduce --table=1 --dry-run", {"report_only": False}),
+        ('data = "d"\nrepeats = 2', "bench --backbone=git", {"data": None, "repeats": 2}),
+        ('backbone = "git"\nsize = "tiny"', "bench --backbone=smolvlm", {"size": None}),
+        ("steps = 7", "train --out=r --set=epochs=2", {"steps": None, "assignments": ["epochs=2"]}),
+        ('set = ["epsilon=0", "frames=4"]', "train --out=r --method=baseline", {"assignments": ["frames=4"]}),
+        ('backbone = "univl"', "train --out=r --weights=run", {"backbone": None}),
+        (
+            'backbone = "smolvlm"\nweights = "w"\nset = ["lora_rank=4", "frames=4", "tpyo=1"]',
+            "train --out=r --backbone=git",
+            {"weights": None, "assignments": ["frames=4", "tpyo=1"]},
+        ),
+    ],
+)
+def test_a_file_gives_way_only_where_it_conflicts(command, tmp_path, monkeypatch, text, line, expected):
+    monkeypatch.chdir(tmp_path)
+    Path("m.bin").touch()
+    Path("run").symlink_to(RUN)
+    Path("c.toml").write_text(text)
+    name, got = line.split()[0], {}
+    module = importlib.import_module(f"mams_tools.{name}")
+    monkeypatch.setattr(module, name, functools.wraps(getattr(module, name))(lambda **given: got.update(given)))
+    command(*line.split(), "--config=c.toml")
+    assert {key: got[key] for key in expected} == expected
+
+
+def test_segments_none_keeps_subtitles_whole(command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_video(Path("clip.mkv"), np.zeros((80, 32, 32, 3), np.uint8), fps=2)
+    Path("c.toml").write_text('segments = "none"')
+    for name, typed in (("whole.srt", ["--config=c.toml"]), ("cut.srt", [])):
+        command("caption", RUN, "clip.mkv", "--out", name, *typed)
+    assert re.findall(r"\S+ --> \S+", Path("whole.srt").read_text()) == ["00:00:00,000 --> 00:00:40,000"]
+    assert Path("cut.srt").read_text().count("-->") == 2  # A scene lasts at most 30 seconds.
+
+
+def test_a_command_imports_no_other():
+    code = (
+        "import sys; from mams_tools.cli import app; app(['score', '-h'], standalone_mode=False); print(*sys.modules)"
+    )
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    ours = {name.removeprefix("mams_tools.") for name in loaded if name.startswith("mams_tools.")}
+    assert ours == {"cli", "options", "output", "score"}
+    assert not [name for name in loaded if re.match(r"torch$|mams_patches\.(training|upstream|hooks)", name)]

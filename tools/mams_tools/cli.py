@@ -107,11 +107,11 @@ def _after_the_name(
 def _with_common_options(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def run(*, ctx: typer.Context, quiet: bool, config: Path | None, **options: Any) -> None:
-        if ctx.default_map:
-            from mams_tools.config_file import with_file_settings
-
-            options = with_file_settings(options, ctx)
         with silenced() if quiet or ctx.find_root().params.get("quiet") else contextlib.nullcontext():
+            if ctx.default_map:
+                from mams_tools.config_file import typed_first
+
+                options = typed_first(options, ctx)
             command(**options)
 
     parameters = [

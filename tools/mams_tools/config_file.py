@@ -2,18 +2,35 @@
 
 import difflib
 import json
+import logging
+import math
 import os
 import tomllib
+from collections.abc import Iterator, Sequence
+from itertools import combinations, product
 from pathlib import Path
 from typing import Any
 
 import typer
 
+from mams_patches.data.fields import parse_seconds
 from mams_patches.data.text_files import TextFile
 from mams_patches.errors import UserError
-from mams_tools.options import parse_assignments
+from mams_patches.files import is_run
+from mams_tools.options import model_and_rest, parse_assignments
 
-_RIVALS = (("out", "sidecar"), ("module", "budget", "small-share"))
+log = logging.getLogger(__name__)
+_SET = "assignments"
+_SCENE_LENGTHS = ("min_length", "max_length")
+_RIVALS = (
+    ("out", "sidecar"),
+    ("module", "budget", "small_share"),
+    ("videos", "features"),
+    ("features", "feature_model"),
+    ("dry_run", "report_only"),
+    ("steps", "set.epochs"),
+    ("set.steps", "set.epochs"),
+)
 
 
 def read_config(path: Path, ctx: typer.Context) -> dict[str, Any]:
@@ -36,25 +53,115 @@ def read_config(path: Path, ctx: typer.Context) -> dict[str, Any]:
     return defaults
 
 
-def with_file_settings(values: dict[str, Any], ctx: typer.Context) -> dict[str, Any]:
-    """A typed `--set` replaces only what it names, whether the file has that under [set] or as an option.
+def typed_first(values: dict[str, Any], ctx: typer.Context) -> dict[str, Any]:
+    """The command's parameters, without what the file gives that cannot stand beside something typed.
 
-    A typed option also replaces those of the file that it cannot stand beside.
+    Click lets a typed option replace the file's of the same name. But `--set` replaces only the settings that it names.
     """
-    options, from_file = _options(ctx), ctx.default_map or {}
-    for group in ([options[key].name for key in keys if key in options] for keys in _RIVALS):
-        if any(_was_typed(name, ctx) for name in group):
-            values = values | {name: None for name in group if name in from_file and not _was_typed(name, ctx)}
-    if not from_file or "set" not in options or not _was_typed(name := options["set"].name, ctx):
-        return values
-    replaced = (options.get(key.replace("_", "-")) for key in parse_assignments(values[name]))
-    unset = {each.name: each.default for each in replaced if each and not (each.required or _was_typed(each.name, ctx))}
-    return values | unset | {name: [*from_file.get(name, ()), *values[name]]}
+    in_file, typed = dict[str, Any](), dict[str, Any]()
+    for name, value in values.items():
+        if (source := ctx.get_parameter_source(name)) and value is not None and value is not False and name != _SET:
+            {"COMMANDLINE": typed, "DEFAULT_MAP": in_file}.get(source.name, {})[name] = value
+    defaults = ctx.default_map or {}
+    in_file |= _settings(defaults.get(_SET))
+    if (source := ctx.get_parameter_source(_SET)) and source.name == "COMMANDLINE":
+        typed |= _settings(values[_SET])
+
+    given = in_file | typed
+    pairs = [*_clashes(given, ctx.info_name), *_model_clashes(given, ctx.info_name)]
+    losers = {loser for pair in pairs for winner, loser in (pair, pair[::-1]) if winner in typed}
+    losers.update(_of_replaced_backbone(defaults.get("backbone"), given))
+    losers &= in_file.keys() - typed.keys()
+    losers -= {each.name for each in ctx.command.params if each.required}
+    if losers:
+        log.info("what is typed replaces the file's %s", ", ".join(sorted(losers)))
+    values = values | {str(each.name): each.default for each in ctx.command.params if each.name in losers}
+    if _SET in values:
+        values[_SET] = [text for name, text in given.items() if name.startswith("set.") and name not in losers]
+    return values
 
 
-def _was_typed(name: str, ctx: typer.Context) -> bool:
-    source = ctx.get_parameter_source(name)
-    return source is not None and source.name == "COMMANDLINE"
+def _settings(assignments: Sequence[str] | None) -> dict[str, str]:
+    """Each KEY=VALUE, under the name set.KEY."""
+    return {f"set.{key}": text for text in assignments or () for key in parse_assignments([text])}
+
+
+def _clashes(given: dict[str, Any], command: str | None) -> Iterator[tuple[str, str]]:
+    """Pairs of parameters that, with these values, the command refuses or lets one of override the other."""
+    for rivals in _RIVALS:
+        yield from combinations(rivals, 2)
+    yield from ((name, name.removeprefix("set.")) for name in given if name.startswith("set."))
+    if given.get("segments", "scenes") != "scenes":
+        yield from product(["segments"], _SCENE_LENGTHS)
+    if "segments" not in given:  # Subtitles alone bring scenes with them.
+        plain = [name for name in ("out", "sidecar") if not str(given.get(name)).lower().endswith(("srt", "vtt"))]
+        yield from product(plain, _SCENE_LENGTHS)
+    start, end = (parse_seconds(given.get(name), f"--{name}") for name in ("start", "end"))
+    if start is not None and end is not None and end <= start:
+        yield "start", "end"
+    if given.get("max_length", math.inf) < 2 * given.get("min_length", 0):
+        yield _SCENE_LENGTHS
+    if command == "caption" and given.get("nproc", 1) > 1 and ":" in given.get("device", ""):
+        yield "nproc", "device"
+    if (given.get("precision"), given.get("decoder")) == ("int8", "upstream"):
+        yield "precision", "decoder"
+    if command == "explain":
+        cuts = ["start", "end", *_SCENE_LENGTHS, *["segments"] * (given.get("segments") != "none")]
+        yield from product(["data"] if model_and_rest(given.get("paths"), None)[1] else ["data", "paths"], cuts)
+    if command == "prepare" and given["dataset"] != "custom":
+        yield from product(["dataset"], ("video_column", "caption_column"))
+
+
+def _model_clashes(given: dict[str, Any], command: str | None) -> Iterator[tuple[str, str]]:
+    """Likewise, for what only some models take."""
+    settings, chooser = [name for name in given if name.startswith("set.")], "run" if "run" in given else "paths"
+    run, _ = model_and_rest([given["run"]] if "run" in given else given.get("paths"), None)
+    chooser, model = (chooser, run) if run else ("model", given.get("model"))
+    if run:
+        yield chooser, "model"
+    if model and not any(map(os.path.isfile, (model, Path(model, "model.bin")))):  # It is no upstream checkpoint.
+        yield from product([chooser], settings)
+        if "checkout" in given and not _has_checkout(_backbone_of(model)):
+            yield chooser, "checkout"
+    if isinstance(backbone := given.get("backbone"), str):
+        if "checkout" in given and not _has_checkout(backbone):
+            yield "backbone", "checkout"
+        if "weights" in given and _backbone_of(given["weights"]) not in (None, backbone):
+            yield "backbone", "weights"
+        if command == "bench":
+            from mams_patches.backbone import packages_with
+
+            has_clips = backbone in packages_with("pretrained")
+            unused = ("size", "brief", *settings) if has_clips else ("data", "model", "device", "glance")
+            yield from product(["backbone"], unused)
+    if given.get("method") == "baseline":
+        from mams_patches.upstream.flags import METHOD_FIELDS
+
+        yield from (("method", f"set.{name}") for name in METHOD_FIELDS)
+
+
+def _of_replaced_backbone(replaced: object, given: dict[str, Any]) -> Iterator[str]:
+    """The weights and settings of the file's own backbone, when another is typed."""
+    if isinstance(replaced, str) and replaced != (backbone := given["backbone"]):
+        from mams_patches.backbone import describe_backbone
+
+        old, new = (describe_backbone(name).settings_type.model_fields for name in (replaced, backbone))
+        yield from ("weights", "checkout", *(f"set.{name}" for name in old if name not in new))
+
+
+def _backbone_of(model: str | Path) -> str | None:
+    """None unless it is a run."""
+    if not is_run(Path(model)):
+        return None
+    from mams_patches.training.run import open_run
+
+    return open_run(Path(model)).backbone
+
+
+def _has_checkout(backbone: str | None) -> bool:
+    from mams_patches.upstream.checkouts import upstream_names
+
+    return backbone in upstream_names()
 
 
 def _options(ctx: typer.Context) -> dict[str, Any]:
