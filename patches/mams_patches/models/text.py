@@ -30,7 +30,7 @@ VOCABULARY = "vocab.txt"
 # The ids of bert-base-uncased, which some upstreams hard-code.
 SPECIAL = ["[PAD]", *(f"[unused{n}]" for n in range(99)), "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
 RESERVED = re.compile(r"\[(?:PAD|UNK|CLS|SEP|MASK|unused\d+)\]")
-_NORMALIZER, _SPLITTER = normalizers.BertNormalizer(lowercase=True), pre_tokenizers.BertPreTokenizer()
+_NORMALIZER, _BERT_SPLITTER = normalizers.BertNormalizer(lowercase=True), pre_tokenizers.BertPreTokenizer()
 SPELLING = "spelling.json"
 _SPELLING_FORMAT = 1
 _MOST_PARTS = 12  # of one written word; an unspaced sentence is not worth an entry
@@ -54,7 +54,7 @@ _TIDIED = re.compile(r" (?=[.,!?]|' )|(?<= ') ")
 
 def bert_words(text: str) -> list[str]:
     """What uncased BERT cuts into word pieces: lower case, without accents, and with punctuation apart."""
-    return [word for word, _ in _SPLITTER.pre_tokenize_str(_NORMALIZER.normalize_str(text))]
+    return [word for word, _ in _BERT_SPLITTER.pre_tokenize_str(_NORMALIZER.normalize_str(text))]
 
 
 def without_reserved(text: str) -> str:
