@@ -13,7 +13,6 @@ from mams_patches.errors import UserError
 from mams_patches.training import engines
 from mams_patches.training.engines.native import TorchEngine
 from mams_patches.training.settings import EngineSettings
-from mams_tools.regress import session
 from mams_tools.regress.checks import compare_captions, compare_gradients
 from mams_tools.train.update_check import compare_update, require_right_update
 from support.backbones import NAMES, checkout_or_skip, micro, pristine_copy
@@ -44,7 +43,7 @@ def failed(checks):
 @pytest.fixture
 def update_alone(monkeypatch):
     """As for a backbone without a `regression` module."""
-    monkeypatch.setattr(session, "packages_with", lambda module: [])
+    monkeypatch.setattr("mams_tools.regress.checks.packages_with", lambda module: [])
 
 
 @pytest.fixture
@@ -94,7 +93,7 @@ def test_a_fault_of_the_fast_decoder_fails(regress, monkeypatch):
 
     right = CachedDecoder.__call__
     monkeypatch.setattr(CachedDecoder, "__call__", lambda self, ids: right(self, ids[:, -1:]))  # no positions
-    monkeypatch.setattr(session, "check_against_reference", lambda *arguments: [])
+    monkeypatch.setattr("mams_tools.regress.checks.check_against_reference", lambda *arguments: [])
     assert failed(regress(*micro("univl").arguments())) == ["fast decoder"]
 
 

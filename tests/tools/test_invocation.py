@@ -179,6 +179,13 @@ def test_a_manifest_is_not_taken_for_a_video(command, manifests):
         ('backbone = "git"\nsize = "tiny"', "bench --backbone=smolvlm", {"size": None}),
         ("steps = 7", "train --out=r --set=epochs=2", {"steps": None, "assignments": ["epochs=2"]}),
         ('set = ["epsilon=0", "frames=4"]', "train --out=r --method=baseline", {"assignments": ["frames=4"]}),
+        ('set = "univl.epochs=9"', "reproduce --table=1 --set=epochs=2", {"assignments": ["epochs=2"]}),
+        (
+            'set = "epochs=9"',
+            "reproduce --table=1 --set=univl.epochs=2",
+            {"assignments": ["epochs=9", "univl.epochs=2"]},
+        ),
+        ('out = "a.csv"', "caption v.mp4 --min-length=2", {"out": Path("a.csv")}),
         ('backbone = "univl"', "train --out=r --weights=run", {"backbone": None}),
         (
             'backbone = "smolvlm"\nweights = "w"\nset = ["lora_rank=4", "frames=4", "tpyo=1"]',

@@ -1,4 +1,4 @@
-"""The commands that get a checkout and patch it."""
+"""The commands that get a checkout, patch it, and convert the weights that it needs."""
 
 from dataclasses import asdict
 from pathlib import Path
@@ -78,3 +78,18 @@ def _report(name: str, checkout: Path, changed: list[str], verb: str, dry_run: b
         heading = f"{checkout} is already {verb}ed; no file changed."
     result = {"backbone": name, "checkout": checkout, "changed": changed, "dry_run": dry_run}
     emit(result, "\n  ".join([heading, *changed]), as_json)
+
+
+def convert_clip(
+    archive: Annotated[
+        Path, typer.Argument(help="ViT-L-14.tar. Opening it can run code, so it must be one you trust.")
+    ],
+    out: Annotated[Path | None, typer.Option(help="Default: beside the archive, as .safetensors.")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Convert mPLUG-2's TorchScript CLIP archive to safetensors."""
+    from mams_patches.mplug2.clip import convert_archive
+
+    target = out or archive.parent / f"{archive.stem}.safetensors"
+    tensors = convert_archive(archive, target)
+    emit({"weights": str(target), "tensors": tensors}, f"Wrote {tensors} tensors to {target}", as_json)

@@ -17,13 +17,14 @@ from typer.core import TyperGroup
 from mams_patches.errors import UserError, exit_on_error
 from mams_patches.logs import configure_logging, silenced
 
-_ON_CHECKOUTS = ("fetch", "apply-patches", "revert-patches", "patch-status", "regenerate-patches")
+_ON_CHECKOUTS = ("fetch", "apply-patches", "revert-patches", "patch-status", "regenerate-patches", "convert-clip")
+"""These share the module `checkouts`."""
 _JOBS = {
     "Caption": ("caption", "explain", "demo"),
     "Train": ("prepare", "settings", "train", "export"),
     "Measure": ("evaluate", "compare", "score", "bench"),
     "Reproduce the paper": ("reproduce", "check-baseline", "regress"),
-    "Upstream checkouts": (*_ON_CHECKOUTS, "convert-clip"),
+    "Upstream checkouts": _ON_CHECKOUTS,
     "This installation": ("doctor", "cache"),
 }
 """The commands, under their headings in `--help`."""

@@ -7,7 +7,7 @@ import math
 import os
 import tomllib
 from collections.abc import Iterator, Sequence
-from itertools import combinations, product
+from itertools import permutations, product
 from pathlib import Path
 from typing import Any
 
@@ -49,7 +49,8 @@ def read_config(path: Path, ctx: typer.Context) -> dict[str, Any]:
         try:
             option.process_value(ctx, defaults[option.name])
         except typer.BadParameter as error:
-            raise UserError(f"{path}: {key} = {value!r} is refused: {error.message or 'it is empty'}") from None
+            reason = error.message.removeprefix("Value error, ") or "it is empty"
+            raise UserError(f"{path}: {key} = {value!r} is refused: {reason}") from None
     return defaults
 
 
@@ -58,18 +59,15 @@ def typed_first(values: dict[str, Any], ctx: typer.Context) -> dict[str, Any]:
 
     Click lets a typed option replace the file's of the same name. But `--set` replaces only the settings that it names.
     """
-    in_file, typed = dict[str, Any](), dict[str, Any]()
-    for name, value in values.items():
-        if (source := ctx.get_parameter_source(name)) and value is not None and value is not False and name != _SET:
-            {"COMMANDLINE": typed, "DEFAULT_MAP": in_file}.get(source.name, {})[name] = value
     defaults = ctx.default_map or {}
+    typed = {name: value for name, value in values.items() if _was_typed(name, ctx)}
+    typed |= _settings(typed.pop(_SET, None))
+    in_file = {name: values[name] for name in defaults if name != _SET and values.get(name, False) is not False}
     in_file |= _settings(defaults.get(_SET))
-    if (source := ctx.get_parameter_source(_SET)) and source.name == "COMMANDLINE":
-        typed |= _settings(values[_SET])
 
     given = in_file | typed
     pairs = [*_clashes(given, ctx.info_name), *_model_clashes(given, ctx.info_name)]
-    losers = {loser for pair in pairs for winner, loser in (pair, pair[::-1]) if winner in typed}
+    losers = {loser for winner, loser in pairs if winner in typed}
     losers.update(_of_replaced_backbone(defaults.get("backbone"), given))
     losers &= in_file.keys() - typed.keys()
     losers -= {each.name for each in ctx.command.params if each.required}
@@ -81,43 +79,52 @@ def typed_first(values: dict[str, Any], ctx: typer.Context) -> dict[str, Any]:
     return values
 
 
+def _was_typed(name: str, ctx: typer.Context) -> bool:
+    source = ctx.get_parameter_source(name)
+    return source is not None and source.name == "COMMANDLINE"
+
+
 def _settings(assignments: Sequence[str] | None) -> dict[str, str]:
     """Each KEY=VALUE, under the name set.KEY."""
     return {f"set.{key}": text for text in assignments or () for key in parse_assignments([text])}
 
 
 def _clashes(given: dict[str, Any], command: str | None) -> Iterator[tuple[str, str]]:
-    """Pairs of parameters that, with these values, the command refuses or lets one of override the other."""
+    """With these values, the second of each pair would be refused beside the first, or would override it."""
     for rivals in _RIVALS:
-        yield from combinations(rivals, 2)
-    yield from ((name, name.removeprefix("set.")) for name in given if name.startswith("set."))
+        yield from permutations(rivals, 2)
+    for name in (name for name in given if name.startswith("set.")):
+        key = name.rpartition(".")[2]  # `mams reproduce` also takes BACKBONE.KEY.
+        yield from ((name, name.removeprefix("set.")), (key, name), (f"set.{key}", name))
     if given.get("segments", "scenes") != "scenes":
-        yield from product(["segments"], _SCENE_LENGTHS)
+        yield from _either("segments", _SCENE_LENGTHS)
     if "segments" not in given:  # Subtitles alone bring scenes with them.
         plain = [name for name in ("out", "sidecar") if not str(given.get(name)).lower().endswith(("srt", "vtt"))]
         yield from product(plain, _SCENE_LENGTHS)
     start, end = (parse_seconds(given.get(name), f"--{name}") for name in ("start", "end"))
     if start is not None and end is not None and end <= start:
-        yield "start", "end"
+        yield from _either("start", ["end"])
     if given.get("max_length", math.inf) < 2 * given.get("min_length", 0):
-        yield _SCENE_LENGTHS
+        yield from permutations(_SCENE_LENGTHS, 2)
     if command == "caption" and given.get("nproc", 1) > 1 and ":" in given.get("device", ""):
-        yield "nproc", "device"
+        yield from _either("nproc", ["device"])
     if (given.get("precision"), given.get("decoder")) == ("int8", "upstream"):
-        yield "precision", "decoder"
+        yield from _either("precision", ["decoder"])
     if command == "explain":
         cuts = ["start", "end", *_SCENE_LENGTHS, *["segments"] * (given.get("segments") != "none")]
-        yield from product(["data"] if model_and_rest(given.get("paths"), None)[1] else ["data", "paths"], cuts)
+        yield from _either("data", cuts)
+        if not model_and_rest(given.get("paths"), None)[1]:  # A run's own clips are shown, and not cut.
+            yield from _either("paths", cuts)
     if command == "prepare" and given["dataset"] != "custom":
-        yield from product(["dataset"], ("video_column", "caption_column"))
+        yield from _either("dataset", ["video_column", "caption_column"])
 
 
 def _model_clashes(given: dict[str, Any], command: str | None) -> Iterator[tuple[str, str]]:
     """Likewise, for what only some models take."""
-    settings, chooser = [name for name in given if name.startswith("set.")], "run" if "run" in given else "paths"
-    run, _ = model_and_rest([given["run"]] if "run" in given else given.get("paths"), None)
-    chooser, model = (chooser, run) if run else ("model", given.get("model"))
-    if run:
+    settings = [name for name in given if name.startswith("set.")]
+    chooser, model = "model", given.get("model")
+    if run := model_and_rest([given["run"]] if "run" in given else given.get("paths"), None)[0]:
+        chooser, model = "run" if "run" in given else "paths", run
         yield chooser, "model"
     if model and not any(map(os.path.isfile, (model, Path(model, "model.bin")))):  # It is no upstream checkpoint.
         yield from product([chooser], settings)
@@ -127,17 +134,21 @@ def _model_clashes(given: dict[str, Any], command: str | None) -> Iterator[tuple
         if "checkout" in given and not _has_checkout(backbone):
             yield "backbone", "checkout"
         if "weights" in given and _backbone_of(given["weights"]) not in (None, backbone):
-            yield "backbone", "weights"
+            yield from _either("backbone", ["weights"])
         if command == "bench":
             from mams_patches.backbone import packages_with
 
             has_clips = backbone in packages_with("pretrained")
             unused = ("size", "brief", *settings) if has_clips else ("data", "model", "device", "glance")
-            yield from product(["backbone"], unused)
+            yield from _either("backbone", unused)
     if given.get("method") == "baseline":
         from mams_patches.upstream.flags import METHOD_FIELDS
 
-        yield from (("method", f"set.{name}") for name in METHOD_FIELDS)
+        yield from _either("method", [f"set.{name}" for name in METHOD_FIELDS])
+
+
+def _either(name: str, others: Sequence[str]) -> list[tuple[str, str]]:
+    return [*product([name], others), *product(others, [name])]
 
 
 def _of_replaced_backbone(replaced: object, given: dict[str, Any]) -> Iterator[str]:

@@ -29,7 +29,7 @@ def regress(
     settings = options.parse_assignments(assignments) | ({"engine": engine} if engine else {})
     with contextlib.redirect_stdout(sys.stderr), tempfile.TemporaryDirectory() as temporary:
         from mams_patches import ranks
-        from mams_tools.regress.session import run_checks
+        from mams_tools.regress.checks import run_checks
         from mams_tools.train.planning import Request
 
         folder = Path(temporary).resolve()
