@@ -55,10 +55,10 @@ def test_the_defaults_follow_the_recipe_and_the_method(command):
 @pytest.mark.parametrize(
     ("backbone", "key", "cure"),
     [
-        ("git", "lr", "it is called learning_rate here"),
-        ("git", "LR", "it is called learning_rate here"),
-        ("git", "num_beams", "it is called beams here"),
-        ("mplug2", "beams", "it is called beam_size here"),
+        ("git", "lr", "did you mean learning_rate? `mams settings BACKBONE` lists them"),
+        ("git", "LR", "did you mean learning_rate? `mams settings BACKBONE` lists them"),
+        ("git", "num_beams", "did you mean beams? `mams settings BACKBONE` lists them"),
+        ("mplug2", "beams", "did you mean beam_size? `mams settings BACKBONE` lists them"),
         ("git", "seed", "`mams train` takes that as the option --seed"),
         ("git", "epohcs", "did you mean epochs? `mams settings BACKBONE` lists them"),
         ("git", "lora_rank", "`mams settings BACKBONE` lists them"),

@@ -23,6 +23,7 @@ from mams_patches.data.manifest import Clip
 from mams_patches.errors import UserError
 
 CALIBRATION_CLIPS = 256
+_OPTIONS = ("seed", "method", "backbone", "size", "weights", "data", "out", "checkout", "resume")
 DENSE_COVERAGE = 0.97
 """For `mams-glance` on 16 frames or more. They are so alike that the usual default sends nearly every video small."""
 
@@ -104,46 +105,15 @@ def dense_recipe(method: str) -> dict[str, float]:
     return {"coverage": DENSE_COVERAGE} if method == "mams-glance" else {}
 
 
-# Each group names one thing, as other tools and our own backbones spell it. Likeness of letters would mislead here.
-_SYNONYMS = (
-    "learning_rate lr base_lr max_lr rate",
-    "batch_size bs bsz batch train_batch_size global_batch_size",
-    "micro_batch micro_batch_size per_device_train_batch_size per_gpu_train_batch_size",
-    "eval_batch_size val_batch_size batch_size_val per_device_eval_batch_size",
-    "epochs epoch num_epochs n_epochs max_epochs num_train_epochs",
-    "frames num_frames n_frames nframes max_frames max_num_frames",
-    "steps max_steps num_steps iters iterations max_iter",
-    "workers num_workers n_workers dataloader_num_workers",
-    "nproc gpus num_gpus n_gpu world_size nproc_per_node",
-    "save_every save_steps",
-    "precision dtype amp fp16 bf16 mixed_precision",
-    "weight_decay wd",
-    "beams beam_size num_beams",
-    "image_size resolution img_size img_res",
-    "lora_rank lora_r rank r",
-    "warmup warmup_ratio",
-)
-_OPTIONS = {name: name for name in ("seed", "method", "backbone", "size", "weights", "data", "out", "checkout")} | {
-    "resume": "resume",
-    "random_seed": "seed",
-    "model": "weights",
-    "pretrained": "weights",
-    "manifest": "data",
-    "output_dir": "out",
-}
-_ACCUMULATION = ("accumulation", "accum_steps", "grad_accum", "gradient_accumulation_steps")
-
-
 def _cure(unknown: str, known: Sequence[str]) -> str:
-    name = unknown.lower()
-    if name in _OPTIONS and name not in known:
-        return f"`mams train` takes that as the option --{_OPTIONS[name]}"
-    if name in _ACCUMULATION:
+    if (name := unknown.lower()) in _OPTIONS and name not in known:
+        return f"`mams train` takes that as the option --{name}"
+    if "accum" in name:
         return "gradients are accumulated over as many of micro_batch as make up batch_size, so set those"
-    if same := [each for group in map(str.split, _SYNONYMS) if name in group for each in group if each in known]:
-        return f"it is called {same[0]} here"
-    close = "".join(f"did you mean {each}? " for each in difflib.get_close_matches(name, known, 1, cutoff=0.75))
-    return f"{close}`mams settings BACKBONE` lists them"
+    # Other tools shorten a name to its initials, as in lr. Of two settings with the same ones, the first is meant.
+    by_initials = [each for each in known if name == "".join(word[0] for word in each.split("_"))]
+    close = by_initials or difflib.get_close_matches(name, known, cutoff=0.7)
+    return "".join(f"did you mean {each}? " for each in close[:1]) + "`mams settings BACKBONE` lists them"
 
 
 def format_value(value: Any) -> str:
