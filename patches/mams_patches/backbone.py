@@ -16,7 +16,7 @@ from mams_core import MamsConfig
 from mams_patches.data.manifest import Clip
 from mams_patches.data.video import write_video
 from mams_patches.errors import UserError
-from mams_patches.hooks import is_installed
+from mams_patches.hooks import require_extra
 from mams_patches.models.captioner import TrainedCaptioner
 from mams_patches.models.options import Loading
 from mams_patches.models.text import UpstreamText
@@ -178,8 +178,7 @@ def describe_backbone(name: str) -> Backbone[Any]:
 
 def load_backbone(name: str) -> Backbone[Any]:
     backbone = describe_backbone(name)
-    if missing := [package for package in backbone.packages if not is_installed(package)]:
-        raise UserError(f"{name} needs {', '.join(missing)}; in the mams folder, run: pip install '.[{name}]'")
+    require_extra(name, backbone.packages)
     return backbone
 
 

@@ -5,7 +5,7 @@ import importlib.machinery
 import importlib.util
 import inspect
 import sys
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, Iterable, MutableMapping
 from contextlib import ExitStack
 from types import ModuleType
 from typing import Any, NoReturn
@@ -82,6 +82,11 @@ class Hooks(ExitStack):
 
 def is_installed(package: str) -> bool:
     return importlib.util.find_spec(package) is not None
+
+
+def require_extra(extra: str, packages: Iterable[str]) -> None:
+    if missing := [package for package in packages if not is_installed(package)]:
+        raise UserError(f"{extra} needs {', '.join(missing)}; in the mams folder, run: pip install '.[{extra}]'")
 
 
 def _existing(target: Any, name: str) -> Any:

@@ -14,7 +14,7 @@ from mams_patches.git import building
 from mams_patches.git.captioner import GitCaptioner
 from mams_patches.git.settings import PRETRAINED, GitSettings, recipe
 from mams_patches.models.captioner import attach_mams
-from mams_patches.models.text import read_tokenizer
+from mams_patches.models.text import VOCABULARY, read_tokenizer
 from mams_patches.training.clip_reader import ClipReader
 from mams_patches.training.loop import start_from, train_with_adamw
 from mams_patches.training.run import Run
@@ -47,7 +47,7 @@ class GitBackbone(Backbone[GitSettings]):
         return building.fit_to_captions(settings, captions, assets, may_lengthen="max_words" not in given)
 
     def asset_files(self, settings: GitSettings) -> list[str]:
-        return [building.VOCABULARY, "config.json"]
+        return [VOCABULARY, "config.json"]
 
     def train(self, run: Run, clips: Sequence[Clip], checkout: Path | None, trainer: RunTrainer) -> None:
         settings = self.settings(run)

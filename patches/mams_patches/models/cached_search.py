@@ -17,6 +17,8 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from mams_patches.hooks import Hooks
 from mams_patches.models.precision import Int8Linear, fixed_weights_precision
 
+MASKED = -10000.0
+"""What the upstreams add to the score of a hidden token. It is finite in fp16."""
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 _FEW_TOKENS = 512  # For fewer, putting a weight into the kernel's order is much of a product's time.
 _packed, _quantized = WeakTensorKeyDictionary(), WeakTensorKeyDictionary()
@@ -129,6 +131,10 @@ def encoder_linear(tokens: Tensor, weight: Tensor, bias: Tensor | None) -> Tenso
         _quantized[weight] = Int8Linear(weight, bias)
     result: Tensor = _quantized[weight](tokens)
     return result
+
+
+def encoder_layer(layer: Any, tokens: Tensor) -> Tensor:
+    return encoder_linear(tokens, layer.weight, layer.bias)
 
 
 def use_quick_layers(hooks: Hooks, model: nn.Module, product: Callable[..., Tensor] = linear) -> None:

@@ -27,6 +27,7 @@ from mams_patches.models.hub import model_file
 log = logging.getLogger(__name__)
 FROM_CAPTIONS = "captions"
 VOCABULARY = "vocab.txt"
+BERT, BERT_WORDS = "google-bert/bert-base-uncased", 30522
 # The ids of bert-base-uncased, which some upstreams hard-code.
 SPECIAL = ["[PAD]", *(f"[unused{n}]" for n in range(99)), "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
 RESERVED = re.compile(r"\[(?:PAD|UNK|CLS|SEP|MASK|unused\d+)\]")

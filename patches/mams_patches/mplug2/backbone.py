@@ -12,7 +12,7 @@ from mams_patches.data.manifest import Clip
 from mams_patches.errors import UserError
 from mams_patches.hooks import Hooks
 from mams_patches.models.captioner import TrainedCaptioner, attach_mams
-from mams_patches.models.text import UpstreamText, write_vocabulary
+from mams_patches.models.text import VOCABULARY, UpstreamText, write_vocabulary
 from mams_patches.mplug2 import clip, compat, configuration, data
 from mams_patches.mplug2.building import Start, build_model
 from mams_patches.mplug2.captioner import MPlug2Captioner
@@ -46,11 +46,11 @@ class MPlug2Backbone(UpstreamBackbone[MPlug2Settings]):
         elif not settings.from_scratch:
             raise UserError(f"this recipe starts from {PRETRAINED_URL}; download it and give it as --weights")
         texts = (f"{settings.prompt} {caption}" for each in clips for caption in each.captions)
-        write_vocabulary(folder / configuration.VOCABULARY, settings.vocabulary, texts, settings.vocabulary_words)
+        write_vocabulary(folder / VOCABULARY, settings.vocabulary, texts, settings.vocabulary_words)
         return settings
 
     def asset_files(self, settings: MPlug2Settings) -> list[str]:
-        return [configuration.VOCABULARY]
+        return [VOCABULARY]
 
     def reader(self, settings: MPlug2Settings) -> ClipReader:
         return ClipReader(settings, settings.read_size)
@@ -69,7 +69,7 @@ class MPlug2Backbone(UpstreamBackbone[MPlug2Settings]):
             config = configuration.write_config(
                 folder, settings, run.assets, run.work / data.ANNOTATIONS, trainer.epochs
             )
-            options = {name: config[name] for name in configuration.FLAGS} | {
+            options = {
                 "config": folder / configuration.CONFIG,
                 "output_dir": run.work / f"upstream-{ranks.rank()}",
                 "seed": run.seed,
@@ -78,12 +78,7 @@ class MPlug2Backbone(UpstreamBackbone[MPlug2Settings]):
             }
             if run.weights is not None:
                 options["mams-clip" if clip.is_converted(Path(run.weights)) else "checkpoint"] = run.weights
-            arguments = [f"--{name}={value}" for name, value in options.items()]
-            arguments += [
-                "--do_two_optim",
-                *flags_for(run.method, run.mams),
-                *["--no_randaug"] * (not settings.randaug),
-            ]
+            arguments = [*configuration.script_arguments(config, settings, options), *flags_for(run.method, run.mams)]
             run_script(checkout, SCRIPT, arguments, run.logs)
 
     @contextmanager

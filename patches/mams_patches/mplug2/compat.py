@@ -16,14 +16,14 @@ from torch import Tensor, nn
 
 from mams_patches import ranks
 from mams_patches.errors import UserError
-from mams_patches.hooks import Hooks, is_installed
+from mams_patches.hooks import Hooks, is_installed, require_extra
+from mams_patches.models.cached_search import MASKED
 from mams_patches.mplug2.building import load_bert
 from mams_patches.scoring.scores import coco_scores
 from mams_patches.upstream.script import Original, run_on_any_device
 from mams_patches.upstream.stand_ins import bert_file, provide_decord
 
 PACKAGES = ("cv2", "einops", "ruamel", "torchvision")
-_MASKED = -1e4  # finite in fp16
 
 
 class CocoEvaluator:
@@ -38,8 +38,7 @@ class CocoEvaluator:
 
 def provide_packages(hooks: Hooks) -> None:
     """Call before anything of upstream's is imported."""
-    if missing := [package for package in PACKAGES if not is_installed(package)]:
-        raise UserError(f"mplug2 needs {', '.join(missing)}; in the mams folder, run: pip install '.[mplug2]'")
+    require_extra("mplug2", PACKAGES)
     # transformers looks for optional packages as it loads, and must not find the stand-ins.
     importlib.import_module("transformers.modeling_utils")
     hooks.enter_context(warnings.catch_warnings())  # The script silences all warnings.
@@ -180,7 +179,7 @@ def _get_head_mask(model: Any, head_mask: Tensor | None, layers: int) -> list[No
 
 def _invert_attention_mask(model: Any, visible: Tensor) -> Tensor:
     rows = visible[:, None] if visible.dim() == 2 else visible
-    added: Tensor = (1 - rows[:, None].to(model.dtype)) * _MASKED
+    added: Tensor = (1 - rows[:, None].to(model.dtype)) * MASKED
     return added
 
 

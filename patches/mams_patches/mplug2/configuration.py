@@ -1,16 +1,19 @@
 """A run's settings as upstream's two configuration files, and its schedule."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from mams_patches.files import write_json
+from mams_patches.models.text import VOCABULARY
 from mams_patches.mplug2.compat import dump_yaml
 from mams_patches.mplug2.settings import PATCH, POSITIONS, MPlug2Settings
+from mams_patches.upstream.flags import as_flags
 from mams_patches.upstream.saved import read_overrides
 
-CONFIG, VOCABULARY = "config.yaml", "vocab.txt"
-FLAGS = ("beam_size", "min_length", "max_length", "text_encoder", "text_decoder")
+CONFIG = "config.yaml"
+_FLAGS = ("beam_size", "min_length", "max_length", "text_encoder", "text_decoder")
 """The entries that the script overwrites with its flags."""
 _LEAST_RATE = 1e-6
 BATCHES_PER_UPDATE = 2
@@ -59,6 +62,11 @@ def write_config(
     }
     dump_yaml(config, (folder / CONFIG).open("w", encoding="utf-8"))
     return config
+
+
+def script_arguments(config: Mapping[str, Any], settings: MPlug2Settings, options: Mapping[str, Any]) -> list[str]:
+    flags = as_flags({**{name: config[name] for name in _FLAGS}, **options})
+    return [*flags, "--do_two_optim", *["--no_randaug"] * (not settings.randaug)]
 
 
 def _bert_config(settings: MPlug2Settings, words: int) -> dict[str, Any]:

@@ -7,7 +7,15 @@ from torch import Tensor
 from torch.nn import functional
 
 from mams_patches.hooks import Hooks
-from mams_patches.models.cached_search import Beams, KeyValueCache, Rules, encoder_linear, self_attention, split_heads
+from mams_patches.models.cached_search import (
+    Beams,
+    KeyValueCache,
+    Rules,
+    encoder_layer,
+    encoder_linear,
+    self_attention,
+    split_heads,
+)
 
 _TOO_EARLY = -1e20
 _QUICK_GELU = 1.702
@@ -81,7 +89,7 @@ def keep_one_layout(hooks: Hooks, visual: Any) -> None:
             states[:, :, 1:] += _local_temporal(block.lmhra1, states)[:, :, 1:]
             states += _within_frames(block.attn, block.ln_1(states))
             states[:, :, 1:] += _local_temporal(block.lmhra2, states)[:, :, 1:]
-            states += _linear(block.mlp.c_proj, _quick_gelu_(_linear(block.mlp.c_fc, block.ln_2(states))))
+            states += encoder_layer(block.mlp.c_proj, _quick_gelu_(encoder_layer(block.mlp.c_fc, block.ln_2(states))))
         return states.flatten(0, 1).transpose(0, 1)
 
     hooks.replace(visual.transformer, "forward", forward)
@@ -91,21 +99,17 @@ def _within_frames(attention: Any, states: Tensor) -> Tensor:
     projected = encoder_linear(states.flatten(0, 1), attention.in_proj_weight, attention.in_proj_bias)
     query, key, value = (split_heads(part, attention.num_heads) for part in projected.chunk(3, -1))
     attended = functional.scaled_dot_product_attention(query, key, value)
-    return _linear(attention.out_proj, attended.transpose(1, 2).reshape(states.shape))
+    return encoder_layer(attention.out_proj, attended.transpose(1, 2).reshape(states.shape))
 
 
 def _local_temporal(layer: Any, states: Tensor) -> Tensor:
     """Its outer convolutions are linear layers, and the inner one mixes each channel over three frames."""
-    narrow = _linear(layer.down_proj, layer.ln(states))
+    narrow = encoder_layer(layer.down_proj, layer.ln(states))
     before, now, after = layer.conv.weight.flatten(1).T.contiguous()
     mixed = torch.addcmul(layer.conv.bias, narrow, now)
     mixed[:, 1:].addcmul_(narrow[:, :-1], before)
     mixed[:, :-1].addcmul_(narrow[:, 1:], after)
-    return _linear(layer.up_proj, _quick_gelu_(mixed))
-
-
-def _linear(layer: Any, states: Tensor) -> Tensor:
-    return encoder_linear(states, layer.weight, layer.bias)
+    return encoder_layer(layer.up_proj, _quick_gelu_(mixed))
 
 
 def _quick_gelu_(states: Tensor) -> Tensor:

@@ -40,15 +40,14 @@ def record(trial: Trial, recording: Recording) -> None:
     compat.dump_yaml(config, (work / configuration.CONFIG).open("w", encoding="utf-8"))
     bert = Path(config["bert_config"])
     write_json(bert, json.loads(bert.read_bytes()) | _UNUSED_FUSION)
-    options = {name: config[name] for name in configuration.FLAGS} | {
+    options = {
         "config": work / configuration.CONFIG,
         "checkpoint": work / "start.pth",
         "output_dir": work / "out",
         "accum_steps": 1,
         "mams-decoder": "upstream",
     }
-    arguments = [f"--{name}={value}" for name, value in options.items()]
-    arguments += ["--do_two_optim", *["--no_randaug"] * (not settings.randaug)]
+    arguments = configuration.script_arguments(config, settings, options)
     record_script(trial.checkout, arguments, recording, vision_layers=settings.vision_layers)
 
 

@@ -11,11 +11,12 @@ from torch import Tensor
 from mams_patches.errors import UserError
 from mams_patches.hooks import Hooks
 from mams_patches.models.captioner import Captioner
+from mams_patches.models.text import VOCABULARY
 from mams_patches.models.weights import account_for, read_weights, restore_mams, without_mams
 from mams_patches.mplug2.building import unused_tensors
 from mams_patches.mplug2.clip import is_archive
 from mams_patches.mplug2.compat import load_yaml
-from mams_patches.mplug2.configuration import CONFIG, VOCABULARY
+from mams_patches.mplug2.configuration import CONFIG
 from mams_patches.upstream.saved import SavedModel, write_overrides
 
 PRETRAINED_URL = "http://tjfd2.oss-cn-zhangjiakou.aliyuncs.com/mplug2/mPLUG2_Pretrain.pth"

@@ -6,7 +6,7 @@ import torch
 from pydantic import BaseModel, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from mams_patches.errors import UserError
-from mams_patches.models.text import FROM_CAPTIONS
+from mams_patches.models.text import BERT, FROM_CAPTIONS
 from mams_patches.training.settings import TransformerSettings, dense_recipe
 
 PATCH = 14
@@ -83,7 +83,7 @@ _PAPER: dict[str, Any] = {
     "text_layers": 24,
     "decoder_layers": 12,
     "gradient_checkpointing": True,
-    "vocabulary": "google-bert/bert-base-uncased",  # BERT-large has the same one.
+    "vocabulary": BERT,  # BERT-large has the same one.
     "bert": "google-bert/bert-large-uncased",
     "batch_size": 64,
     "micro_batch": 4,

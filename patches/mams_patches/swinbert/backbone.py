@@ -12,14 +12,13 @@ from mams_patches.data.manifest import Clip
 from mams_patches.errors import UserError
 from mams_patches.files import write_json
 from mams_patches.models.captioner import TrainedCaptioner
-from mams_patches.models.text import UpstreamText, write_vocabulary
+from mams_patches.models.text import BERT_WORDS, UpstreamText, write_vocabulary
 from mams_patches.models.weights import read_weights
 from mams_patches.swinbert import data
 from mams_patches.swinbert.options import NO_WEIGHTS
 from mams_patches.swinbert.saved import read_saved
 from mams_patches.swinbert.settings import (
     CHECKOUT_BERT,
-    CHECKOUT_WORDS,
     FRAMES_PER_SLOT,
     FROM_CHECKOUT,
     PIXELS_PER_TOKEN,
@@ -31,7 +30,7 @@ from mams_patches.swinbert.weights import MASK, VIDEO_SWIN_HOME
 from mams_patches.training.clip_reader import ClipReader, ScriptReader
 from mams_patches.training.run import Run
 from mams_patches.training.run_trainer import RunTrainer
-from mams_patches.upstream.flags import flags_for
+from mams_patches.upstream.flags import as_flags, flags_for
 from mams_patches.upstream.saved import read_overrides
 from mams_patches.upstream.script import HOOKS_NAME, loaded_script, run_script
 
@@ -64,7 +63,7 @@ class SwinBertBackbone(UpstreamBackbone[SwinBertSettings]):
             if not Path(weights).is_file():
                 raise UserError(f"--weights {weights} is not a file or a run; give {_KINETICS} or a model.bin")
             _is_whole_model(Path(weights))
-        words = CHECKOUT_WORDS
+        words = BERT_WORDS
         if settings.vocabulary != FROM_CHECKOUT:
             captions = (caption for clip in clips for caption in clip.captions)
             words = write_vocabulary(folder / "vocab.txt", settings.vocabulary, captions, settings.vocabulary_words)
@@ -170,7 +169,7 @@ class SwinBertBackbone(UpstreamBackbone[SwinBertSettings]):
             "output_dir": run.logs / "upstream",
         }
         return [
-            *(f"--{name}={value}" for name, value in (options | read_overrides(run.assets) | of_task).items()),
+            *as_flags(options | read_overrides(run.assets) | of_task),
             *("--mams-swin-depths", *map(str, settings.swin_depths)),
             *("--mams-swin-window", *map(str, settings.swin_window)),
             "--mams-mend-transfer",

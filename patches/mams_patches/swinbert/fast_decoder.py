@@ -13,10 +13,8 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from mams_core import Batch
-from mams_patches.models.cached_search import Beams, KeyValueCache, Rules, split_heads
+from mams_patches.models.cached_search import MASKED, Beams, KeyValueCache, Rules, split_heads
 from mams_patches.swinbert.adapter import embed_video, generator_inputs
-
-_MASKED = -10000.0  # what upstream adds to a score whose mask is 0
 
 
 class CachedDecoder:
@@ -26,7 +24,7 @@ class CachedDecoder:
         inputs = generator_inputs(batch)
         states = embed_video(generator.bert, inputs["img_feats"])
         tokens, weights = states.shape[1], generator.bert.img_embedding.weight
-        mask = (1 - inputs["attention_mask"][:, None, -tokens:, -tokens:].to(weights.dtype)) * _MASKED
+        mask = (1 - inputs["attention_mask"][:, None, -tokens:, -tokens:].to(weights.dtype)) * MASKED
         self.caches: list[KeyValueCache] = []
         for layer in self.layers:
             self.caches.append(cache := KeyValueCache(layer.attention.self, states))

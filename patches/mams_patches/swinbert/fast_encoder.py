@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from mams_patches.hooks import Hooks
-from mams_patches.models.cached_search import encoder_linear
+from mams_patches.models.cached_search import encoder_layer
 
 Size = tuple[int, ...]
 _PIECE = 2**20  # elements. On a CPU, the first stages' tensors of 100 MB cost more to page in than to compute.
@@ -56,15 +56,11 @@ def _block_(block: Any, states: Tensor, shape: Size) -> None:
         normed = block.norm1(tokens)
         if is_padded:
             normed.masked_fill_(piece.tokens[:, None] == padding, 0)
-        projected = _linear(attention.qkv, normed).split([count for _, count in piece.runs])
+        projected = encoder_layer(attention.qkv, normed).split([count for _, count in piece.runs])
         attended = [_attend(attention, run, biases[kind]) for run, (kind, _) in zip(projected, piece.runs, strict=True)]
-        tokens += _linear(attention.proj, torch.cat(attended) if len(attended) > 1 else attended[0])
-        tokens += _linear(mlp.fc2, torch.ops.aten.gelu_(_linear(mlp.fc1, block.norm2(tokens))))
+        tokens += encoder_layer(attention.proj, torch.cat(attended) if len(attended) > 1 else attended[0])
+        tokens += encoder_layer(mlp.fc2, torch.ops.aten.gelu_(encoder_layer(mlp.fc1, block.norm2(tokens))))
         states.index_copy_(0, piece.tokens, tokens)
-
-
-def _linear(layer: Any, tokens: Tensor) -> Tensor:
-    return encoder_linear(tokens, layer.weight, layer.bias)
 
 
 def _position_bias(attention: Any, places: Tensor) -> Tensor:

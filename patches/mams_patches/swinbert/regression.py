@@ -49,21 +49,13 @@ def record(trial: Trial, recording: Recording) -> None:
 
 
 def record_script(checkout: Path, arguments: Sequence[str], recording: Recording) -> None:
-    path, hooks, models = checkout / SCRIPT, Hooks(), []
+    path, hooks = checkout / SCRIPT, Hooks()
     source, is_patched = become_script(path, checkout, arguments)
     script: dict[str, Any] = {"__name__": "script", "__file__": str(path)}
     os.chdir(checkout)
     with Hooks() if is_patched else compat.stand_ins(hooks):
         exec(compile(source, path, "exec"), script)
-
-    def build(original: Original, *args: Any) -> Any:
-        models.append(model := original(*args))
-        recording.watch_losses(model)
-        return model
-
-    def step(original: Original, optimizer: Any) -> Any:
-        recording.note_gradients(models[0])
-        return None if recording.brief else original(optimizer)
+    models = recording.watch_script(hooks, script, "VideoTransformer", "AdamW")
 
     def test(original: Original, *args: Any) -> None:
         original(*args)
@@ -80,9 +72,7 @@ def record_script(checkout: Path, arguments: Sequence[str], recording: Recording
         # It would read a Kinetics checkpoint, only for the whole model's to replace it.
         no_weights = compat.Overridden(torch, load=lambda *args, **kwargs: {"state_dict": {}})
         hooks.replace(importlib.import_module("src.modeling.load_swin"), "torch", no_weights)
-    hooks.wrap(script, "VideoTransformer", build)
     hooks.wrap(script, "test", test)
-    hooks.wrap(script["AdamW"], "step", step)
     script["shared_configs"].shared_video_captioning_config(cbs=True, scst=True)
     script["main"](script["get_custom_args"](script["shared_configs"]))
 

@@ -7,7 +7,8 @@ from typing import Any
 from mams_patches.errors import UserError
 from mams_patches.files import write_json
 from mams_patches.models.hub import read_model_json
-from mams_patches.swinbert.settings import CHECKOUT_BERT, CHECKOUT_WORDS, FRAMES_PER_SLOT, PIXELS_PER_TOKEN, STAGES
+from mams_patches.models.text import BERT_WORDS
+from mams_patches.swinbert.settings import CHECKOUT_BERT, FRAMES_PER_SLOT, PIXELS_PER_TOKEN, STAGES
 from mams_patches.swinbert.weights import MASK
 from mams_patches.upstream.saved import SavedModel, write_overrides
 
@@ -52,7 +53,7 @@ def read_saved(saved: SavedModel, checkout: Path, assets: Path) -> None:
     saved.find_heads(max(int(args.get("num_attention_heads") or 0), 0) or config.get("num_attention_heads"))
     saved.require("frames", "heads", "swin_window")
     named = [checkout / args[flag] for flag in ("tokenizer_name", "model_name_or_path") if args.get(flag)]
-    published = [checkout / CHECKOUT_BERT] if words == CHECKOUT_WORDS else []
+    published = [checkout / CHECKOUT_BERT] if words == BERT_WORDS else []
     saved.write_vocabulary(assets / "vocab.txt", words, [output / "tokenizer", *named, *published])
     positions = saved.shape(f"{_BERT}.embeddings.position_embeddings.weight")[0]
     write_json(assets / "config.json", config | {"vocab_size": words, "max_position_embeddings": positions})

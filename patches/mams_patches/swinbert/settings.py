@@ -14,7 +14,7 @@ PIXELS_PER_TOKEN = 32
 STAGES = 4
 FROM_CHECKOUT = "upstream"
 """The `vocabulary` of bert-base-uncased, which upstream ships."""
-CHECKOUT_BERT, CHECKOUT_WORDS = "models/captioning/bert-base-uncased", 30522
+CHECKOUT_BERT = "models/captioning/bert-base-uncased"
 POSITIONS = 512
 
 

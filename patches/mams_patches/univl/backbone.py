@@ -21,7 +21,7 @@ from mams_patches.univl import assets, data
 from mams_patches.univl.saved import read_saved
 from mams_patches.univl.script_hooks import PRETRAINING_HEADS
 from mams_patches.univl.settings import UniVLSettings, recipe
-from mams_patches.upstream.flags import flags_for
+from mams_patches.upstream.flags import as_flags, flags_for
 from mams_patches.upstream.saved import read_overrides
 from mams_patches.upstream.script import HOOKS_NAME, loaded_script, run_script
 
@@ -114,7 +114,7 @@ class UniVLBackbone(UpstreamBackbone[UniVLSettings]):
         }
         if run.weights is not None:
             options["init_model"] = run.work / _INITIAL_WEIGHTS
-        return [*self._model_arguments(run), "--do_train", *(f"--{name}={value}" for name, value in options.items())]
+        return [*self._model_arguments(run), "--do_train", *as_flags(options)]
 
     def _model_arguments(self, run: Run) -> list[str]:
         settings = self.settings(run)
@@ -131,8 +131,7 @@ class UniVLBackbone(UpstreamBackbone[UniVLSettings]):
             "output_dir": run.logs / "upstream",
         }
         lower_case = ["--do_lower_case"] if read_overrides(run.assets).get("do_lower_case", True) else []
-        fixed = ["--stage_two", *lower_case, *flags_for(run.method, run.mams)]
-        return [*fixed, *(f"--{name}={value}" for name, value in options.items())]
+        return ["--stage_two", *lower_case, *flags_for(run.method, run.mams), *as_flags(options)]
 
 
 BACKBONE = UniVLBackbone()

@@ -8,10 +8,8 @@ from torch import Tensor, nn
 
 from mams_core import Batch
 from mams_patches.hooks import Hooks
-from mams_patches.models.cached_search import KeyValueCache, encoder_linear, self_attention, use_quick_layers
+from mams_patches.models.cached_search import MASKED, KeyValueCache, encoder_linear, self_attention, use_quick_layers
 from mams_patches.univl.adapter import Generator, generator_inputs
-
-_MASKED = -10000.0  # what upstream adds to the score of padding
 
 
 class CachedDecoder:
@@ -24,7 +22,7 @@ class CachedDecoder:
         # Every token has its position by now, so what is padding in all the clips can go.
         visible = torch.cat([text_mask, video_mask], dim=1)
         used = visible.bool().any(0)
-        mask = (1 - visible[:, used].to(states.dtype)) * _MASKED
+        mask = (1 - visible[:, used].to(states.dtype)) * MASKED
         memory = generator.cross.encoder(states[:, used], mask[:, None, None], output_all_encoded_layers=False)[-1]
         self.words = [KeyValueCache(layer.slf_attn.att) for layer in self.layers]
         self.video = [KeyValueCache(layer.enc_attn.att, memory, mask) for layer in self.layers]

@@ -9,7 +9,6 @@ from mams_patches.hooks import Hooks
 from mams_patches.univl import compat
 from mams_patches.univl.backbone import BACKBONE, SCRIPT
 from mams_patches.upstream.recording import Recording, Regression, Trial, become_script
-from mams_patches.upstream.script import Original
 
 
 def record(trial: Trial, recording: Recording) -> None:
@@ -20,7 +19,7 @@ def record(trial: Trial, recording: Recording) -> None:
 
 
 def record_script(checkout: Path, arguments: Sequence[str], recording: Recording) -> None:
-    path, hooks, models = checkout / SCRIPT, Hooks(), []
+    path, hooks = checkout / SCRIPT, Hooks()
     source, is_patched = become_script(path, checkout, arguments)
     script: dict[str, Any] = {"__name__": "script", "__file__": str(path)}
     if not is_patched:
@@ -29,17 +28,7 @@ def record_script(checkout: Path, arguments: Sequence[str], recording: Recording
     if not is_patched:
         compat.count_ranks_as_gpus(hooks, script)
 
-    def init_model(original: Original, *args: Any) -> Any:
-        models.append(model := original(*args))
-        recording.watch_losses(model)
-        return model
-
-    def step(original: Original, optimizer: Any) -> Any:
-        recording.note_gradients(models[0])
-        return None if recording.brief else original(optimizer)
-
-    hooks.wrap(script, "init_model", init_model)
-    hooks.wrap(script["BertAdam"], "step", step)
+    models = recording.watch_script(hooks, script, "init_model", "BertAdam")
     if recording.brief:  # The script ends by captioning with its best checkpoint, and after one epoch it has none.
         hooks.replace(script, "save_model", lambda *args, **kwargs: None)
         hooks.replace(script, "load_model", lambda *args, **kwargs: models[0])

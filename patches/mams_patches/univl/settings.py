@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from mams_patches.models.text import FROM_CAPTIONS
+from mams_patches.models.text import BERT, FROM_CAPTIONS
 from mams_patches.training.settings import TransformerSettings, dense_recipe
 
 POSITIONS = 512  # of the text, visual and decoder embeddings; the cross encoder has twice as many
@@ -56,7 +56,7 @@ _PAPER: dict[str, Any] = {
     "visual_layers": 6,
     "cross_layers": 2,
     "decoder_layers": 3,
-    "vocabulary": "google-bert/bert-base-uncased",
+    "vocabulary": BERT,
     "missing_transcript": "NONE",  # as in upstream's data without transcripts
     "batch_size": 16,
     "micro_batch": 16,

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from collections.abc import Mapping
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
@@ -51,6 +52,10 @@ def trainer_for(args: argparse.Namespace, logs: Path, accumulation: int, epochs:
     """
     settings = EngineSettings.parse({**defaults, **_given(args, tuple(EngineSettings.model_fields))})
     return trainer_in_charge.get() or Trainer(settings, logs, accumulation, epochs)
+
+
+def as_flags(options: Mapping[str, Any]) -> list[str]:
+    return [f"--{name}={value}" for name, value in options.items()]
 
 
 def flags_for(method: str, config: MamsConfig | None) -> list[str]:

@@ -10,7 +10,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from mams_patches.data.manifest import Clip
+from mams_patches.hooks import Hooks
 from mams_patches.training.run import Run
+from mams_patches.upstream.script import Original
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,23 @@ class Recording:
                 self.losses.append((output[0] if isinstance(output, tuple) else output).item())
 
         model.register_forward_hook(note)
+
+    def watch_script(self, hooks: Hooks, script: dict[str, Any], builder: str, optimizer: str) -> list[Any]:
+        """Both name globals of `script`. Returns a list that receives each model that `builder` makes."""
+        models = []
+
+        def build(original: Original, *args: Any) -> Any:
+            models.append(model := original(*args))
+            self.watch_losses(model)
+            return model
+
+        def step(original: Original, optimizer: Any) -> Any:
+            self.note_gradients(models[0])
+            return None if self.brief else original(optimizer)
+
+        hooks.wrap(script, builder, build)
+        hooks.wrap(script[optimizer], "step", step)
+        return models
 
     def note_gradients(self, model: nn.Module) -> None:
         self.gradients = self.gradients or gradients_of(model)

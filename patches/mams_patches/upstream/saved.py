@@ -18,7 +18,7 @@ from mams_core import MamsConfig
 from mams_patches.errors import UserError
 from mams_patches.files import read_record, write_json, write_text
 from mams_patches.models.hub import read_model_json
-from mams_patches.models.text import FROM_CAPTIONS, write_vocabulary
+from mams_patches.models.text import BERT, BERT_WORDS, FROM_CAPTIONS, write_tokens, write_vocabulary
 from mams_patches.models.weights import MAMS_PREFIX, mams_part, read_weights
 from mams_patches.training.settings import DENSE_COVERAGE, TrainSettings
 from mams_patches.upstream import flags
@@ -27,7 +27,6 @@ log = logging.getLogger(__name__)
 FORMAT = 1
 _KINDS: dict[str, Any] = {"mams": dict | None, "arguments": dict, "configs": dict, "vocabulary": list}
 _OF_TRAINING = TrainSettings.model_fields.keys() - {"frames", "eval_batch_size", "workers"}
-_BERT, _BERT_WORDS = "google-bert/bert-base-uncased", 30522
 _BERT_HEADS = {768: 12, 1024: 16}
 _OVERRIDES = "overrides.json"
 _LAYER = re.compile(r"(.+\.(?:layer|blocks|resblocks))\.(\d+)\.")
@@ -135,11 +134,11 @@ class SavedModel:
     def write_vocabulary(self, target: Path, words: int, places: Iterable[Path]) -> None:
         """`places` are the folders that may hold the vocab.txt of this model's `words` tokens."""
         if self.sidecar and "vocabulary" not in self.settings:
-            write_text(target, "".join(f"{token}\n" for token in self.sidecar["vocabulary"]))
+            write_tokens(target, self.sidecar["vocabulary"])
         else:
             self.take(vocabulary=next((str(place) for place in places if (place / "vocab.txt").is_file()), None))
-            if words == _BERT_WORDS:
-                self.assume(vocabulary=_BERT)
+            if words == BERT_WORDS:
+                self.assume(vocabulary=BERT)
             self.require("vocabulary")
             source = str(self.settings["vocabulary"])
             if source == FROM_CAPTIONS or write_vocabulary(target, source, (), 0) != words:
