@@ -52,6 +52,7 @@ class GitCaptioner(TrainedCaptioner):
 
     model: Any
     adapter: _Searching
+    read: Callable[[Clip], np.ndarray]
 
     def __init__(
         self, model: Any, tokenizer: CaptionTokenizer, settings: GitSettings, read: Callable[[Clip], np.ndarray]
