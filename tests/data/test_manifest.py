@@ -53,7 +53,9 @@ def test_saved_another_way(tmp_path, content):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "cp1252"])
 @pytest.mark.parametrize(
-    "text", ["a,café", "vid1 £5\nvid2 Ä\n", "a,l'été à Noël", "v,a dog\n" * 50_000 + "w,“é”"], ids=len
+    "text",
+    ["a,café", "vid1 £5\nvid2 Ä\n", "a,l'été à Noël", "a,“llegó…” e “là…”", "v,a dog\n" * 50_000 + "w,“é”"],
+    ids=len,
 )
 def test_one_accent_decides_in_a_short_file_and_at_the_end_of_a_long_one(text, encoding):
     assert text_files.TextFile.decode("a.csv", text.encode(encoding)).text == text

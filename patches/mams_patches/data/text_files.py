@@ -17,8 +17,10 @@ from mams_patches.errors import UserError
 log = logging.getLogger(__name__)
 
 _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
-# Nearly any bytes pass for Windows-1252. No Western text has a run of five accents, or a character of UTF-8.
-_GARBLED = re.compile(rb"[\x80-\xff]{5}|[\xc2-\xdf][\x80-\xbf]|[\xe0-\xf4][\x80-\xbf]{2}")
+# Nearly any bytes pass for Windows-1252. A run of five accents, or a character of UTF-8, shows that they are not.
+_GARBLED = re.compile(
+    rb"[\x80-\xff]{5}|[\xc2-\xdf][\x80-\xbf]|(\xe0[\xa0-\xbf]|[\xe1-\xef][\x80-\xbf])[\x80-\xbf]|[\xf0-\xf4][\x80-\xbf]{3}"
+)
 
 
 @dataclass(frozen=True)
