@@ -7,14 +7,22 @@ import pytest
 from mams_core import Adapter
 from mams_patches.errors import UserError
 from release import interface
-from release.recorded import INTERFACE
+from release.recorded import INTERFACE, LATER_INTERFACE
 from support.backbones import checkout_or_skip
 
+RELEASES = {"0.1": INTERFACE, "07df5d4": LATER_INTERFACE}
 MOVED = {
     "mams_patches.runtime.errors": "mams_patches.errors",
     "mams_patches.runtime.scoring": "mams_patches.scoring",
     "mams_patches.runtime.video": "mams_patches.data.video",
 }
+
+
+def pinned(part):
+    cases = (
+        pytest.param(key, old, id=f"{name}-{key}") for name, each in RELEASES.items() for key, old in each[part].items()
+    )
+    return pytest.mark.parametrize(("name", "old"), list(cases))
 
 
 def assert_still_accepted(new, old):
@@ -33,19 +41,19 @@ def assert_keys_are_printed(need):
             assert set(keys) - interface.keys(interface.mams(line)) == set(), line
 
 
-@pytest.mark.parametrize("command", INTERFACE["options"])
-def test_options(command):
-    assert_still_accepted(interface.options()[command], INTERFACE["options"][command])
+@pinned("options")
+def test_options(name, old):
+    assert_still_accepted(interface.options()[name], old)
 
 
-@pytest.mark.parametrize("backbone", interface.UPSTREAMS)
-def test_the_flags_of_a_patched_script(backbone):
-    assert_still_accepted(interface.script_flags(backbone), INTERFACE["script_flags"][backbone])
+@pinned("script_flags")
+def test_the_flags_of_a_patched_script(name, old):
+    assert_still_accepted(interface.script_flags(name), old)
 
 
-@pytest.mark.parametrize("module", INTERFACE["signatures"])
-def test_public_names_take_the_calls_that_they_took(module):
-    old, module = INTERFACE["signatures"][module], MOVED.get(module, module)
+@pinned("signatures")
+def test_public_names_take_the_calls_that_they_took(name, old):
+    module = MOVED.get(name, name)
     names = [name for name in old if "." not in name]
     assert set(names) <= set(interface.public_names(module))
     new = interface.signatures(module, names)
@@ -57,8 +65,9 @@ def test_public_names_take_the_calls_that_they_took(module):
             assert set(new[name]["required"]) <= set(was["required"]), name
 
 
-def test_an_adapter_need_give_nothing_more():
-    assert Adapter.__abstractmethods__ <= set(INTERFACE["adapter_must_give"])
+@pytest.mark.parametrize("release", RELEASES)
+def test_an_adapter_need_give_nothing_more(release):
+    assert Adapter.__abstractmethods__ <= set(RELEASES[release]["adapter_must_give"])
 
 
 def test_the_public_user_error_catches_what_commands_raise(stored):
@@ -70,6 +79,11 @@ def test_the_public_user_error_catches_what_commands_raise(stored):
 def test_json_keys_of_the_commands_that_need_no_checkout(stored):
     interface.write_clip_archive("scratch/clip.tar")
     assert_keys_are_printed("nothing")
+
+
+def test_json_keys_of_the_commands_that_came_after_the_first_release(stored_later):
+    for line, keys in LATER_INTERFACE["json_keys"].items():
+        assert set(keys) - interface.keys(interface.mams(line)) == set(), line
 
 
 def test_json_keys_of_check_baseline(stored):

@@ -12,22 +12,8 @@ from safetensors.torch import load_file
 
 from mams_patches import git
 from release.interface import UPSTREAMS, mams
-from release.recorded import CAPTIONS, INTERFACE
+from release.recorded import CAPTIONS, INTERFACE, assert_holds
 from support.backbones import checkout_or_skip, pristine_copy
-
-
-def assert_holds(new, old, where=""):
-    """`new` may have more keys. Numbers may differ as they do between kinds of CPU."""
-    if isinstance(old, dict):
-        assert old.keys() <= new.keys(), where
-        for key, value in old.items():
-            assert_holds(new[key], value, f"{where}.{key}")
-    elif isinstance(old, list):
-        assert len(new) == len(old), where
-        for index, (ours, theirs) in enumerate(zip(new, old, strict=True)):
-            assert_holds(ours, theirs, f"{where}[{index}]")
-    else:
-        assert new == (pytest.approx(old, abs=5e-4) if isinstance(old, float) else old), where
 
 
 def contents(folder):
