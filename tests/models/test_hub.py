@@ -1,10 +1,12 @@
 """What a user is told when the hub gives no model. The hub's own client runs, against a transport that answers here."""
 
 import time
+from contextlib import nullcontext
 
 import huggingface_hub
 import pytest
 from huggingface_hub import constants
+from huggingface_hub._snapshot_download import TreeCacheEntry, write_tree_cache
 from huggingface_hub.utils import _http, httpx
 from transformers import GitConfig, GitForCausalLM
 
@@ -51,8 +53,8 @@ def hub(monkeypatch, tmp_path):
     [
         (401, "RepoNotFound", "shows no model of that name"),
         (403, "GatedRepo", "is a gated model; ask for access"),
-        (403, None, "forbids the download of some/model (403)"),
-        (503, None, "the hub answered 503"),
+        (403, None, "(403); check its name, and your token"),
+        (503, None, "(503); it is busy or failing"),
         (None, None, "the hub cannot be reached"),
     ],
 )
@@ -83,3 +85,24 @@ def test_without_downloads_the_hub_is_not_asked(hub, asker):
     with without_downloads(), pytest.raises(NotDownloaded, match="some/model"):
         ASKERS[asker]("some/model")
     assert requests == []
+
+
+@pytest.mark.parametrize(("absent", "is_asked"), [("vocab.json", False), ("generation_config.json", True)])
+def test_a_cache_that_lacks_only_unused_files_is_complete(hub, tmp_path, absent, is_asked):
+    repository, commit, present = tmp_path / "models--some--model", "0" * 40, ("config.json", "model.safetensors")
+    (snapshot := repository / "snapshots" / commit).mkdir(parents=True)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
+    for name in present:
+        (snapshot / name).touch()
+    write_tree_cache(str(repository), commit, dict.fromkeys((*present, absent), TreeCacheEntry(0, commit)))
+    requests = hub(None)
+    with pytest.raises(UserError, match="cannot be reached") if is_asked else nullcontext():
+        assert model_folder("some/model") == snapshot
+    assert bool(requests) == is_asked
+
+
+def test_a_file_that_the_model_lacks_is_named(hub):
+    hub(404, "EntryNotFound")
+    with pytest.raises(UserError, match=r"some/model has no vocab\.txt"):
+        model_file("some/model", "vocab.txt")

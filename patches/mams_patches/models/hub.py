@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import json
 import logging
 from collections.abc import Iterator, Sequence
@@ -11,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import constants, errors, get_hf_file_metadata, hf_hub_download, hf_hub_url, snapshot_download
-from huggingface_hub.utils import validate_repo_id
 from safetensors import SafetensorError
 
 from mams_patches.errors import UserError
@@ -47,30 +47,28 @@ def require_transformers() -> None:
         raise UserError(f"transformers {found} can give wrong captions; run: pip install '{TRANSFORMERS}'") from None
 
 
-def model_folder(source: str, needed: Sequence[str] = ("*.safetensors",), option: str = "--model") -> Path:
+def model_folder(
+    source: str, needed: Sequence[str] = ("*.safetensors",), option: str = "--model", revision: str | None = None
+) -> Path:
     """The folder `source`, or the cached copy of that hub model, with its config.json and the `needed` patterns.
 
     The hub is asked only if one of them is missing. `option` is how the user would name a folder instead.
     """
     if Path(source).is_dir():
         return Path(source)
-    files = ["*.json", *needed] if needed else ["config.json"]
-    with contextlib.suppress(OSError, ValueError):
-        cached = Path(snapshot_download(source, allow_patterns=files, local_files_only=True))
-        if all(any(cached.glob(pattern)) for pattern in ("config.json", *needed)):
-            return cached
-    try:
-        validate_repo_id(source)
-    except errors.HFValidationError as error:
-        raise _explained(error, source, f"as {option}") from None
-    if not _may_download.get():
-        raise NotDownloaded(source)
-    try:
+    snapshot, required = functools.partial(snapshot_download, source, revision=revision), ["config.json", *needed]
+    used = [*required, "generation_config.json", "*.safetensors.index.json"] if needed else required
+    with _explaining(source, f"as {option}"):
+        with contextlib.suppress(errors.LocalEntryNotFoundError):
+            cached = Path(snapshot(allow_patterns=used, local_files_only=True))
+            # The hub's own check needs its list of the files, which a cache that transformers filled does not have.
+            if all(any(cached.glob(pattern)) for pattern in required):
+                return cached
+        if not _may_download.get():
+            raise errors.LocalEntryNotFoundError(source)
         if needed:
             log.info("downloading %s; this happens once", source)
-        return Path(snapshot_download(source, allow_patterns=files))
-    except Exception as error:  # The hub raises its own, its HTTP client's and built-in errors.
-        raise _explained(error, source, f"as {option}") from error
+        return Path(snapshot(allow_patterns=["*.json", *needed] if needed else required))
 
 
 def model_file(source: str, name: str) -> Path:
@@ -79,63 +77,50 @@ def model_file(source: str, name: str) -> Path:
         if not (Path(source) / name).is_file():
             raise UserError(f"{source} has no {name}")
         return Path(source) / name
-    try:
+    with _explaining(source):
         return Path(hf_hub_download(source, name, local_files_only=not _may_download.get()))
-    except errors.RemoteEntryNotFoundError as error:
-        raise UserError(f"{source} has no {name} on the Hugging Face hub; choose a model that has one") from error
-    except Exception as error:
-        if isinstance(error, errors.LocalEntryNotFoundError) and not _may_download.get():
-            raise NotDownloaded(source) from None
-        raise _explained(error, source) from error
 
 
 def raise_if_refused(error: Exception, source: str) -> None:
     """transformers reports weights that the hub refuses as missing, so ask the hub for its reason."""
-    if not isinstance(error, OSError) or Path(source).is_dir():
-        return
+    if isinstance(error, OSError) and not Path(source).is_dir():
+        with _explaining(source), contextlib.suppress(errors.RemoteEntryNotFoundError):
+            get_hf_file_metadata(hf_hub_url(source, "model.safetensors"))
+
+
+@contextlib.contextmanager
+def _explaining(source: str, how: str = "in place of that name") -> Iterator[None]:
+    """One line for the hub's paragraphs. It reports most refusals as a missing file, with the real cause behind."""
     try:
-        get_hf_file_metadata(hf_hub_url(source, "model.safetensors"))
-    except errors.RemoteEntryNotFoundError:
-        return
-    except Exception as reason:
-        raise _explained(reason, source) from error
-
-
-def _explained(error: BaseException, source: str, how: str = "in place of that name") -> UserError:
-    """The hub reports most refusals as a missing local file, with the real answer as the cause."""
-    if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
-        error = error.__cause__
-    status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
-    by_hand = f"run `hf download {source} --local-dir FOLDER`; then copy FOLDER here and give it {how}"
-    if isinstance(error, errors.HFValidationError):
-        return UserError(f"{source} is no folder, and not of the form of a hub name, OWNER/MODEL; check the path")
-    if isinstance(error, errors.GatedRepoError):
-        page = f"{constants.ENDPOINT}/{source}"
-        return UserError(f"{source} is a gated model; ask for access at {page}, then run `hf auth login`")
-    if isinstance(error, errors.RepositoryNotFoundError) or status == 404:
-        return UserError(
-            f"{source} is no folder, and the Hugging Face hub shows no model of that name. "
-            "Check the spelling; a private model needs `hf auth login`"
-        )
-    if status == 401:
-        return UserError(f"the hub refused your token for {source} (401); run `hf auth login`, or mend HF_TOKEN")
-    if status == 403:
-        return UserError(
-            f"{constants.ENDPOINT} forbids the download of {source} (403): your token may not read it, or a proxy or "
-            f"mirror does not allow it. Check the token with `hf auth whoami`. Or, where it is allowed, {by_hand}"
-        )
-    if status is not None:
-        return UserError(f"the hub answered {status} for {source}, so it is busy or failing; try again later")
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS):
-        return UserError(
-            f"cannot store {source} in {constants.HF_HUB_CACHE}: {error.strerror}. Set HF_HUB_CACHE to another folder"
-        )
-    cause = str(error).strip().partition("\n")[0].partition(". ")[0] or type(error).__name__
-    if isinstance(error, errors.OfflineModeIsEnabled):
-        cause = "HF_HUB_OFFLINE is set"
-    return Unreachable(
-        f"{source} is not on this machine, and the hub cannot be reached ({cause}). Where there is a network, {by_hand}"
-    )
+        yield
+    except Exception as raised:  # The hub raises its own, its HTTP client's and built-in errors.
+        is_absent = isinstance(raised, errors.LocalEntryNotFoundError)
+        if is_absent and not _may_download.get():
+            raise NotDownloaded(source) from None
+        error = (is_absent and raised.__cause__) or raised
+        cause = str(error).strip().partition("\n")[0].partition(". ")[0] or type(error).__name__
+        by_hand = f"run `hf download {source} --local-dir FOLDER`; then copy FOLDER here and give it {how}"
+        match error:
+            case errors.HFValidationError():
+                said = "is no folder, and not of the form of a hub name, OWNER/MODEL; check the path"
+            case errors.GatedRepoError():
+                said = f"is a gated model; ask for access at {constants.ENDPOINT}/{source}, then run `hf auth login`"
+            case errors.RepositoryNotFoundError():
+                said = "is no folder, and the hub shows no model of that name; a private one needs `hf auth login`"
+            case errors.RemoteEntryNotFoundError():
+                said = f"has no {error.response.url.path.rpartition('/')[2]} on the hub; choose a model that has one"
+            case errors.HfHubHTTPError():
+                status = error.response.status_code
+                cure = f"check its name, and your token with `hf auth whoami`. Or, where it is allowed, {by_hand}"
+                said = f"was refused by {constants.ENDPOINT} ({status}); "
+                said += "it is busy or failing, so try again later" if status >= 429 else cure
+            case OSError(errno=errno.ENOSPC | errno.EDQUOT | errno.EACCES | errno.EROFS):
+                said = f"cannot be stored in {constants.HF_HUB_CACHE} ({error.strerror}); set HF_HUB_CACHE elsewhere"
+            case _:
+                lack = "HF_HUB_OFFLINE is set" if isinstance(error, errors.OfflineModeIsEnabled) else cause
+                said = f"is not on this machine, and the hub cannot be reached ({lack})"
+                raise Unreachable(f"{source} {said}. Where there is a network, {by_hand}") from raised
+        raise UserError(f"{source} {said}") from raised
 
 
 def read_model_json(path: Path) -> dict[str, Any]:
