@@ -1,17 +1,23 @@
 """Stored files: where they are, and writing them so that a crash leaves the old one or the new one, never half."""
 
+import filecmp
 import functools
 import hashlib
+import itertools
 import json
+import logging
 import os
 import shlex
-from collections.abc import Iterable, Iterator, Mapping
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from mams_patches.errors import UserError
 
+log = logging.getLogger(__name__)
+_WRITTEN_FORMAT = 1
 # A run is told from any other folder here, where that needs neither torch nor the training code.
 RECORD = "run.json"
 CHECKPOINT_RECORD = "checkpoint.json"
@@ -87,6 +93,51 @@ def read_record(path: Path, newest_format: int) -> dict[str, Any]:
     if is_newer:
         raise UserError(f"{path} has format {record['format']}, from a newer release; upgrade mams")
     return dict(record)
+
+
+def require_replaceable(target: Path, is_ours: Callable[[Path], bool], kind: str) -> None:
+    """Before any slow work, refuse an `--out` that holds something else than a `kind` of ours, or an edited one.
+
+    `is_ours` judges a file that has no record of `own_output`, as those of earlier releases have not.
+    """
+    if not target.exists() or (target.is_file() and not target.stat().st_size):
+        return
+    cure = "move it away, or give another --out"
+    if (written := _written_digest(target)) is not None and written != sha256(target):
+        raise UserError(f"{target} was changed after mams wrote it, and the changes would be lost; {cure}")
+    with suppress(UserError, ValueError, KeyError, TypeError):
+        if target.is_file() and is_ours(target):
+            return
+    raise UserError(f"--out would overwrite {target}, which is not {kind} that mams wrote; {cure}")
+
+
+@contextmanager
+def own_output(target: Path) -> Iterator[None]:
+    """Record what the block writes to `target`. A file there that no record vouches for goes to a backup first."""
+    backup = None
+    if target.is_file() and target.stat().st_size and _written_digest(target) != sha256(target):
+        names = (target.with_name(f"{target.name}.{number}.bak") for number in itertools.count(1))
+        with atomic_path(backup := next(name for name in names if not name.exists())) as partial:
+            shutil.copyfile(target, partial)
+    if (record := _record_of(target)).exists():
+        record.unlink()  # After a crash, the old record would make the new file look edited.
+    try:
+        yield
+    finally:
+        if backup is not None and filecmp.cmp(backup, target, shallow=False):
+            backup.unlink()
+        elif backup is not None:
+            log.warning("warning: the earlier %s may hold changes of yours, so it is kept as %s", target, backup.name)
+    write_json(record, {"format": _WRITTEN_FORMAT, "sha256": sha256(target)})
+
+
+def _record_of(target: Path) -> Path:
+    return target.with_name(f".{target.name}.written")
+
+
+def _written_digest(target: Path) -> str | None:
+    record = _record_of(target)
+    return read_record(record, _WRITTEN_FORMAT).get("sha256") if record.is_file() and target.is_file() else None
 
 
 def cache_dir() -> Path:

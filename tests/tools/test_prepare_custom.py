@@ -89,10 +89,10 @@ def test_files_as_people_save_them(prepare, way):
     ],
 )
 def test_ambiguity_names_file_line_and_cause(prepare, tmp_path, content, message):
-    (tmp_path / "m.jsonl").write_text("the old manifest")
+    (tmp_path / "m.jsonl").write_text(old := '{"id": "a", "captions": ["the old manifest"]}\n')
     with pytest.raises(UserError, match=rf"c\.csv,? {message}"):
         prepare(content)
-    assert (tmp_path / "m.jsonl").read_text() == "the old manifest"
+    assert (tmp_path / "m.jsonl").read_text() == old
 
 
 def test_segments(prepare):

@@ -4,6 +4,7 @@ import importlib
 import warnings
 import zipfile
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from mams_patches.errors import UserError
+from mams_patches.files import require_replaceable
 from mams_patches.hooks import Hooks
 from mams_patches.models.weights import account_for, read_weights, save_weights
 
@@ -25,6 +27,7 @@ def convert_archive(archive: Path, target: Path) -> int:
         raise UserError(f"{archive} is not a file; upstream publishes it at {ARCHIVE_URL}")
     if target.suffix != ".safetensors":
         raise UserError(f"{target} must end in .safetensors")
+    require_replaceable(target, _is_converted, "a conversion")
     try:
         with warnings.catch_warnings(action="ignore"):  # TorchScript is deprecated.
             state = torch.jit.load(archive, map_location="cpu").state_dict()
@@ -34,6 +37,12 @@ def convert_archive(archive: Path, target: Path) -> int:
         raise UserError(f"{archive} holds no CLIP vision transformer; upstream's is {ARCHIVE_URL}")
     save_weights(state, target)
     return len(state)
+
+
+def _is_converted(path: Path) -> bool:
+    with suppress(SafetensorError), safe_open(path, "pt") as stored:
+        return "aliases" in (stored.metadata() or {}) and POSITIONS in set(stored.keys())
+    return False
 
 
 def is_archive(path: Path) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 
 from mams_patches.data.manifest import Clip, digest, read_manifest, split_of
 from mams_patches.errors import UserError
-from mams_patches.files import read_record, write_json, write_json_lines
+from mams_patches.files import own_output, read_record, require_replaceable, write_json, write_json_lines
 from mams_patches.launch import check_rank_count, run_on_ranks
 from mams_patches.models.captioning import Prediction, predict
 from mams_patches.models.options import Routing, Wording, changed
@@ -101,13 +101,17 @@ def evaluate(
     folder = out or own_folder or Path("runs", Path(source.name).resolve().name).resolve()
     name = _result_name(source, split, manifest, clips, routing, wording, out is not None)
     predictions_file, metrics_file = folder / "predictions" / f"{name}.jsonl", folder / "metrics" / f"{name}.json"
+    if out is not None:  # The default folder is ours, and `own_output` keeps captions that were edited there.
+        require_replaceable(predictions_file, _is_evaluated, "a result")
+        require_replaceable(metrics_file, lambda path: "small_share" in json.loads(path.read_bytes()), "a result")
     source.routed(routing)
     predictions_file.parent.mkdir(parents=True, exist_ok=True)
     (predictions,) = predict_clips(source, clips, [routing], wording, nproc)
     captions, references = captions_of(predictions), references_of(clips)
     if not _holds(predictions_file, captions):
         metrics_file.unlink(missing_ok=True)  # They are of other captions.
-    write_json_lines(predictions_file, predictions)
+    with own_output(predictions_file):
+        write_json_lines(predictions_file, predictions)
 
     scores = score(captions, references, metrics, tokenizer)
     for note in (*scores.notes, *scores.warnings):
@@ -159,6 +163,10 @@ def _result_name(
     if run is None or is_elsewhere or others != {"precision": "auto", "glance": None}:
         parts.append(hashlib.sha256(json.dumps([source.name, others]).encode()).hexdigest()[:8])
     return "-".join(parts)
+
+
+def _is_evaluated(predictions_file: Path) -> bool:
+    return all("module" in json.loads(line) for line in predictions_file.read_bytes().splitlines())
 
 
 def _holds(predictions_file: Path, captions: dict[str, str]) -> bool:

@@ -11,6 +11,7 @@ import typer
 from mams.inputs import file_clips
 from mams_patches.data.manifest import Clip
 from mams_patches.errors import UserError
+from mams_patches.files import require_replaceable
 from mams_patches.models.options import Loading
 from mams_tools import options
 from mams_tools.output import JsonFlag, emit
@@ -46,6 +47,7 @@ def explain(
     # With --out before the videos, a slip would otherwise replace one of them.
     if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
         raise UserError(f"--out must name an .html file, not {out}")
+    require_replaceable(out, _is_page, "an explanation")
     name, videos = options.model_and_videos(paths, model)
     cutting = options.cutting_of(segments, start, end, min_length, max_length)
     if not cutting.is_whole and (data or not videos):
@@ -62,6 +64,11 @@ def explain(
         else:
             shown, scored = write_timelines(source, out, clips, cutting, skip_bad), []
     emit({"page": str(out.resolve()), "videos": len(shown), "scored_videos": len(scored)}, f"Wrote {out}", as_json)
+
+
+def _is_page(path: Path) -> bool:
+    head = path.read_bytes().partition(b"</title>")[0]
+    return b"<title>MAMS: " in head and not head.endswith(b"MAMS: reproduction report")
 
 
 def _shown_and_scored(

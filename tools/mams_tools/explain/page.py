@@ -14,7 +14,7 @@ from mams.streaming import Task, results
 from mams_patches.data.manifest import Clip
 from mams_patches.data.segments import Cutting, open_reel
 from mams_patches.errors import UserError
-from mams_patches.files import atomic_path
+from mams_patches.files import atomic_path, own_output
 from mams_patches.models.captioning import Prediction
 from mams_patches.models.options import Routing
 from mams_patches.models.source import Source
@@ -56,7 +56,7 @@ def _render(source: Source, out: Path, template: str, **values: Any) -> None:
     page = templates.get_template(template).render(
         title=Path(source.name).name, description=source.describe(), colours=pictures, **values
     )
-    with atomic_path(out) as partial:
+    with own_output(out), atomic_path(out) as partial:
         partial.write_text(page, encoding="utf-8", errors="replace")  # A file name need not be valid text.
 
 

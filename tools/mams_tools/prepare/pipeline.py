@@ -1,5 +1,6 @@
 """`mams prepare` from end to end: read the annotations, match them to files, write the manifest."""
 
+import json
 import logging
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 from mams_patches.data.fields import SPLITS, some_of, without_extension
 from mams_patches.data.manifest import Clip, write_manifest
 from mams_patches.errors import UserError
+from mams_patches.files import own_output, require_replaceable
 from mams_tools.prepare import custom, media, msrvtt, msvd, youcook2
 from mams_tools.prepare.annotation_files import read_annotation_files
 from mams_tools.prepare.custom.reader import splits_in_paths
@@ -55,7 +57,8 @@ def prepare_manifest(request: Request) -> Report:
             f"{request.videos or request.features} has none of the annotated videos ({some_of(matched.missing, 3)}). "
             "Check the path, and that the files are named after the ids."
         )
-    write_manifest(request.out, matched.clips)
+    with own_output(request.out):
+        write_manifest(request.out, matched.clips)
     left_out = {
         "missing": list(dict.fromkeys(matched.missing)),
         "bad": annotations.bad + matched.bad,
@@ -90,8 +93,14 @@ def _check(request: Request) -> None:
         raise UserError("--video-column and --caption-column are for `mams prepare custom`. Use it, or leave them out.")
     if request.out.is_dir():
         raise UserError(f"--out {request.out} is a folder. Name a file, such as {request.out / 'manifest.jsonl'}.")
-    if request.out.exists() and request.out.suffix.lower() not in (".jsonl", ".json"):
-        raise UserError(f"--out would overwrite {request.out}, which is not a manifest. End the name with .jsonl.")
+    require_replaceable(request.out, _is_prepared, "a manifest")
+
+
+def _is_prepared(path: Path) -> bool:
+    """Each line is a clip, spaced and escaped exactly as `write_manifest` does it."""
+    with path.open(encoding="ascii") as lines:
+        rows = ((line, json.loads(line)) for line in lines)
+        return all(line == json.dumps(row) + "\n" and row["id"] and row["captions"] for line, row in rows)
 
 
 def _read_annotations(request: Request, videos: VideoIndex | None) -> Annotations:

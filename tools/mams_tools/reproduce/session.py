@@ -111,7 +111,7 @@ def _check_folder(out: Path) -> None:
 def _is_empty_or_ours(out: Path) -> bool:
     """The commands that a dry run prints make runs here before any record, or just runs/ if they fail early."""
     if runs := list(out.glob("runs/[!.]*")):
-        return any(_RUN_NAME.fullmatch(run.name) for run in runs)
+        return any(_RUN_NAME.fullmatch(run.name) for run in runs) and not any(out.glob("report*"))
     return all(path.name == "runs" and path.is_dir() for path in out.glob("[!.]*"))
 
 
