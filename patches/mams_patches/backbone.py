@@ -76,7 +76,7 @@ class Backbone(ABC, Generic[SettingsT]):
         return ClipReader(settings)
 
     def asset_files(self, settings: SettingsT) -> list[str]:
-        """What `write_assets` wrote in release 0.1, whose runs do not list their assets."""
+        """What `write_assets` writes, but for a spelling. An export takes no others."""
         return []
 
     def verify_assets(self, run: Run) -> None:
@@ -110,8 +110,11 @@ class Backbone(ABC, Generic[SettingsT]):
     def export(self, run: Run, clips: Sequence[Clip]) -> None:
         """Write the training clips into `run.work` as upstream expects them, once, before the ranks start."""
 
-    def bundle(self, settings: SettingsT, assets: Path) -> dict[str, Any]:
-        """Copy into `assets` the folders of this machine that `open` reads. Returns the settings that name them now."""
+    def record_revisions(self, settings: SettingsT, config: MamsConfig | None, assets: Path) -> None:
+        """For a new run: note which revisions of hub models `open` must read."""
+
+    def bundle(self, run: Run, target: Path) -> dict[str, Any]:
+        """Copy into `target` what `open` reads from other folders. Returns the settings that name those now."""
         return {}
 
     def reference_text(self, caption: str, dataset: str) -> str:

@@ -1,6 +1,7 @@
 import json
 import pickle
 import runpy
+import shutil
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from mams_patches import git, smolvlm
 from mams_patches.data.manifest import Clip, write_manifest
 from mams_patches.errors import UserError
 from mams_patches.hooks import Hooks
+from support.runs import files_that_name
 from support.trainer_runs import assert_same, check_best_model, check_resuming, with_lora
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "train_with_trainer.py"
@@ -84,6 +86,16 @@ def test_frozen_weights_are_saved_once_and_removing_leaves_a_plain_model(folder,
     assert type(smolvlm.remove(model)) is SmolVLMForConditionalGeneration
     assert not model.model.vision_model.embeddings._forward_hooks
     assert_same(model.state_dict(), plain.state_dict())
+
+
+def test_a_saved_folder_takes_no_notes_and_names_no_glance_that_it_does_not_use(folder, tmp_path):
+    base = shutil.copytree(folder, tmp_path / "base")
+    for name in ("chat_template.txt", "old_processor_config.json"):
+        (base / name).write_text(f'{{"notes": "{base}"}}')
+    (base / "tokenizer_config.json").write_text(f'{{"name_or_path": "{base}"}}')
+    model = smolvlm.attach(SmolVLMForConditionalGeneration.from_pretrained(base), frames=2, glance=base)
+    smolvlm.save(model, tmp_path / "saved")
+    assert files_that_name(tmp_path, tmp_path / "saved") == []
 
 
 def test_mistakes_are_named(folder, rows):

@@ -6,6 +6,8 @@ from dataclasses import replace
 
 import pytest
 import torch
+import transformers
+from huggingface_hub import constants
 
 import mams
 from mams_core import Batch
@@ -31,6 +33,24 @@ IN_FP32 = {"precision": "fp32", "encoder_precision": "fp32"}
 MICRO = Micro("smolvlm", "videos", {"glance": "thumbnail", "prompt": "?", "frames": 8, **IN_FP32}, {})
 FOUR_MODULES = {"small_frames": (1, 2, 4)}
 CAPTIONS = {"still": "Hi. <image>", "two": "a man's T-shirt", "four": "sóng 3.5", "busy": "ok"}
+
+
+def write_dino(folder, seed):
+    torch.manual_seed(seed)
+    config = transformers.Dinov2Config(hidden_size=8, num_hidden_layers=1, num_attention_heads=2, image_size=28)
+    transformers.Dinov2Model(config).save_pretrained(folder)
+    return folder
+
+
+def change_weights(folder):
+    with (folder / "model.safetensors").open("r+b") as file:
+        file.seek(-4, 2)
+        file.write(b"\1\2\3\4")
+
+
+def edit_json(file, edit):
+    edit(values := json.loads(file.read_text()))
+    file.write_text(json.dumps(values))
 
 
 @pytest.fixture(scope="module")
@@ -206,11 +226,12 @@ def test_a_stopped_run_resumes_to_the_same_weights_and_another_can_start_from_it
 def test_a_run_names_a_base_model_that_has_changed_or_gone(train, folder, tmp_path):
     base = shutil.copytree(folder, tmp_path / "base")
     run = train(weights=base, steps=1)
-    with (base / "model.safetensors").open("r+b") as file:
-        file.seek(-4, 2)
-        file.write(b"\1\2\3\4")
+    change_weights(base)
     with pytest.raises(UserError, match="no longer has the weights"):
         mams.load(run.folder)
+    with pytest.raises(UserError, match="no longer has the weights"):
+        export(run, tmp_path / "exported")
+    assert not (tmp_path / "exported").exists()
     shutil.rmtree(base)
     with pytest.raises(UserError, match="needs the model that was in"):
         mams.load(run.folder)
@@ -224,6 +245,75 @@ def test_an_export_carries_a_base_model_that_came_from_a_folder(learnt, folder, 
         assert [each.text for each in mams.load(out).caption(list(videos.values()))] == list(CAPTIONS.values())
     further = train(weights=out, steps=1, learning_rate=1e-12, lora_rank=16)
     assert mams.load(further.folder).caption(videos["two"]).text == CAPTIONS["two"]
+
+
+@pytest.mark.parametrize("weights", ["whole", "sharded", "pickled"])
+def test_an_export_takes_only_what_the_models_need(train, folder, videos, tmp_path, weights):
+    base, glance = shutil.copytree(folder, tmp_path / "base"), write_dino(tmp_path / "dino", 0)
+    if weights != "whole":
+        model = transformers.SmolVLMForConditionalGeneration.from_pretrained(folder)
+        (base / "model.safetensors").unlink()
+        if weights == "sharded":
+            model.save_pretrained(base, max_shard_size="200KB")
+        else:
+            torch.save(model.state_dict(), base / "pytorch_model.bin")
+    for each in (base, glance):
+        for name in ("notes.json", "secret_processor_config.json", "private.safetensors"):
+            (each / name).write_text('{"key": "hunter2"}')
+        edit_json(each / "config.json", lambda config: config.update(_name_or_path="/home/hunter2"))
+    run = train(weights=base, glance=str(glance), steps=1)
+    assert export(run, out := tmp_path / "exported")["from_captions"] == []
+    assert [file for file in out.rglob("*") if file.is_file() and b"hunter2" in file.read_bytes()] == []
+    expected = mams.load(run.folder).caption(videos["two"], max_tokens=3)
+    with runs.hidden(base), runs.hidden(glance):
+        assert mams.load(out).caption(videos["two"], max_tokens=3) == expected
+
+
+def test_a_run_keeps_the_revisions_that_it_was_trained_on(train, folder, videos, tmp_path, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(hub := tmp_path / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+
+    def publish(name, commit, source):
+        snapshot = shutil.copytree(source, hub / f"models--some--{name}" / "snapshots" / (commit * 40))
+        (snapshot.parents[1] / "refs").mkdir(exist_ok=True)
+        (snapshot.parents[1] / "refs" / "main").write_text(commit * 40)
+        return snapshot
+
+    first = publish("base", "a", folder)
+    publish("glance", "a", write_dino(tmp_path / "old", 0))
+    run = train(weights="some/base", glance="some/glance", steps=1)
+    expected = mams.load(run.folder).caption(videos["four"], max_tokens=3)
+    change_weights(publish("base", "b", folder))
+    publish("glance", "b", write_dino(tmp_path / "new", 1))
+    export(run, tmp_path / "exported")
+    for model in (run.folder, tmp_path / "exported"):
+        assert mams.load(model).caption(videos["four"], max_tokens=3) == expected
+
+    shutil.rmtree(first)
+    with pytest.raises(UserError, match=f"hf download some/base --revision {'a' * 40}"):
+        mams.load(run.folder)
+    publish("base", "c", folder)  # the same weights under another commit
+    assert mams.load(run.folder).caption(videos["four"], max_tokens=3) == expected
+
+
+@pytest.mark.parametrize("changed", ["glance", "processor", "config"])
+def test_the_cache_gives_nothing_that_a_changed_model_would_not(train, folder, tmp_path, changed):
+    base, glance = shutil.copytree(folder, tmp_path / "base"), write_dino(tmp_path / "dino", 0)
+
+    def weights(name, **settings):
+        settings |= {"glance": str(glance), "steps": 1, "warmup": 0, "frames": 2, "batch_size": 2, "micro_batch": 2}
+        return runs.weights_of(train("mams-learned", name, base, **settings))
+
+    before = weights("before")
+    if changed == "glance":
+        write_dino(glance, 1)
+    elif changed == "processor":
+        edit_json(base / "processor_config.json", lambda each: each["image_processor"].update(image_mean=[0.1] * 3))
+    else:
+        edit_json(base / "config.json", lambda each: each["vision_config"].update(hidden_act="silu"))
+    after = weights("after")
+    runs.assert_same_weights(after, weights("uncached", cache_frames=False))
+    assert any(not torch.equal(before[name], after[name]) for name in before)
 
 
 def test_a_setting_stays_text_on_the_card(learnt, tmp_path):

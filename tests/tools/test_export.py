@@ -35,6 +35,16 @@ def test_the_card_gives_the_run_s_own_scores(run, command, tmp_path):
     }
 
 
+def test_it_lists_its_files_takes_no_notes_and_names_a_vocabulary_of_the_user_s(run, command, tmp_path):
+    copy = replace(run, folder=shutil.copytree(run.folder, tmp_path / "run"))
+    (copy.assets / "notes.json").write_text('{"key": "secret"}')
+    copy.with_checksums().save()  # as in a run that inherits its assets
+    _, *files, warning = command("export", copy.folder, "--out", out := tmp_path / "out").splitlines()
+    assert {out / name.strip() for name in files} == {path for path in out.rglob("*") if path.is_file()}
+    assert {path.name for path in (out / "assets").iterdir()} == {"config.json", "spelling.json", "vocab.txt"}
+    assert "training captions are in assets/spelling.json and assets/vocab.txt" in warning
+
+
 def test_a_name_on_the_hub_works_as_the_folder_does(run, manifests, tmp_path, monkeypatch):
     repository, commit = tmp_path / "models--someone--captioner", "0" * 40
     export(run, repository / "snapshots" / commit)

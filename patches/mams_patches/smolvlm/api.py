@@ -24,13 +24,17 @@ from mams_patches.models.glance import DINO
 from mams_patches.models.hub import model_folder
 from mams_patches.models.options import Wording
 from mams_patches.smolvlm.adapter import BEAMS, FRAMES, MAX_TOKENS, SmolVlmAdapter, packed
-from mams_patches.smolvlm.model import FrameEncoder, Parts
+from mams_patches.smolvlm.model import FrameEncoder, Parts, for_publishing
 from mams_patches.smolvlm.text import COUNTS, QUESTIONS
 from mams_patches.smolvlm.videos import Encoder, Footage, FrozenGlance, encoded_whole, glanced
 
 Location = str | os.PathLike[str]
 _NEEDED_FILES = ("tokenizer.json", "*processor_config.json")
-_PROCESSOR_FILES = (*_NEEDED_FILES, "tokenizer_config.json", "special_tokens_map.json", "chat_template.*")
+_PROCESSOR_FILES = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
+    *("chat_template.json", "chat_template.jinja"),
+    *("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"),
+)
 _glance = functools.cache(FrozenGlance)
 
 
@@ -62,7 +66,7 @@ def attach(
     glance = str(Path(glance).resolve() if Path(glance).is_dir() else glance)
     if config.glances:
         parts.adapter.glance_width = _glance(glance, inner.device).width
-    files = {path.name: path.read_bytes() for pattern in _PROCESSOR_FILES for path in folder.glob(pattern)}
+    files = {name: for_publishing(folder / name) for name in _PROCESSOR_FILES if (folder / name).is_file()}
     attached.attach(model, parts.adapter, _SmolVlmWithMams, config, seed)
     inner.mams.reader = _Reader(parts.encoder, glance, files)
     return model
@@ -103,7 +107,8 @@ class _SmolVlmWithMams(attached.WithMams):
         adapter, reader = self.mams.adapter, self.mams.reader
         for name in (name for name in reader.files if not (folder / name).exists()):
             (folder / name).write_bytes(reader.files[name])
-        return {"frames": adapter.slots, "prompt": adapter.question, "glance": reader.glance}
+        glance = {"glance": reader.glance} if self.mams.config.glances else {}  # It may be a path of this machine.
+        return {"frames": adapter.slots, "prompt": adapter.question, **glance}
 
     def forward(self: Any, *args: Any, **options: Any) -> Any:
         videos, labels = options.pop("videos", None), options.pop("labels", None)

@@ -21,7 +21,7 @@ from mams_patches.models.hub import read_model_json
 from mams_patches.models.options import Loading, changed
 from mams_patches.models.weights import read_weights
 from mams_patches.smolvlm.text import Prompter
-from mams_patches.smolvlm.tuning.base_model import bundled, record_base_model
+from mams_patches.smolvlm.tuning import base_model
 from mams_patches.smolvlm.tuning.captioner import TunedCaptioner
 from mams_patches.smolvlm.tuning.settings import SmolVlmSettings, recipe
 from mams_patches.smolvlm.videos import Footage
@@ -73,7 +73,7 @@ class SmolVlmBackbone(Backbone[SmolVlmSettings]):
         if weights is not None and Path(weights).is_file():
             raise UserError(f"{weights} is one file; give a SmolVLM model's folder, its hub name, or a run")
         name = weights or settings.model
-        model = record_base_model(name, folder)
+        model = base_model.record_base_model(name, folder)
         _check_small_size(settings.small_image_size, model)
         prompter = Prompter(model)
         lengths = [len(prompter.answer(caption)) for clip in clips for caption in clip.captions]
@@ -100,8 +100,15 @@ class SmolVlmBackbone(Backbone[SmolVlmSettings]):
         captioner.narrow()
         yield captioner
 
-    def bundle(self, settings: SmolVlmSettings, assets: Path) -> dict[str, Any]:
-        return {name: bundled(getattr(settings, name), assets, name) for name in ("model", "glance")}
+    def asset_files(self, settings: SmolVlmSettings) -> list[str]:
+        return [base_model.RECORD]
+
+    def record_revisions(self, settings: SmolVlmSettings, config: MamsConfig | None, assets: Path) -> None:
+        base_model.record_revisions(settings.model, _glance_of(settings, config), assets)
+
+    def bundle(self, run: Run, target: Path) -> dict[str, Any]:
+        settings = self.settings(run)
+        return base_model.bundle(settings.model, _glance_of(settings, run.mams), run.assets, target)
 
     def reader(self, settings: SmolVlmSettings) -> ClipReader:
         """What `cache_frames` keeps here is tokens, and only of the frames that a module asks for."""
@@ -116,6 +123,10 @@ class SmolVlmBackbone(Backbone[SmolVlmSettings]):
             captioner.adapter.glance_width = captioner.glance.width
         attach_mams(captioner.model, captioner.adapter, run.mams, run.seed)
         return captioner
+
+
+def _glance_of(settings: SmolVlmSettings, config: MamsConfig | None) -> str | None:
+    return settings.glance if config is not None and config.glances else None
 
 
 def _check_small_size(side: int | None, model: Path) -> None:

@@ -1,5 +1,6 @@
 """SmolVLM's parts. Captioning, fine-tuning and `attach` all get them from here."""
 
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
@@ -59,6 +60,11 @@ class FrameEncoder:
     def vision(self) -> Any:
         return self.layers.vision_model
 
+    @property
+    def recipe(self) -> str:
+        """All that decides a frame's pixels."""
+        return f"{json.dumps(self.processor, sort_keys=True)} {self.side} {_RESAMPLING}"
+
     def place(self, device: torch.device, dtype: torch.dtype | None) -> None:
         for part in (self.vision, self.layers.connector):
             part.to(device, dtype)
@@ -94,6 +100,16 @@ def processor_settings(folder: Path) -> Mapping[str, Any]:
         raise UserError(
             f"{folder} has no usable preprocessor_config.json; save the processor beside the model"
         ) from None
+
+
+def for_publishing(file: Path) -> bytes:
+    """A model's file, without the folder that an older transformers noted in each config."""
+    if not file.name.endswith("config.json"):
+        return file.read_bytes()
+    kept = json.loads(
+        file.read_bytes(), object_hook=lambda part: {k: v for k, v in part.items() if "name_or_path" not in k}
+    )
+    return json.dumps(kept, indent=2).encode()
 
 
 def _fitted(height: int, width: int, longest_edge: int) -> tuple[int, int]:

@@ -19,4 +19,10 @@ def export(
     from mams_tools.export import folder
 
     result = folder.export(open_run(run), out)
-    emit(result, f"Exported {result['bytes'] / 1e6:.1f} MB to {printable(result['folder'])}", as_json)
+    lines = [
+        f"Exported {result['bytes'] / 1e6:.1f} MB to {result['folder']}",
+        *(f"  {name}" for name in result["files"]),
+    ]
+    if own := result["from_captions"]:
+        lines.append(f"Words of your training captions are in {' and '.join(own)}. Read them before you upload it.")
+    emit(result, "\n".join(map(printable, lines)), as_json)

@@ -69,6 +69,7 @@ def create_run(request: Request, plan: Plan, clips: Sequence[Clip], data_digest:
             given = [name for name, value in request.settings.items() if value is not None]
             captions = [caption for clip in clips for caption in clip.captions]
             settings = backbone.fit_to_captions(settings, captions, draft / "assets", given)
+            backbone.record_revisions(settings, plan.mams, draft / "assets")
             _warn_of_val(request.data, settings, given)
         run = Run(
             folder=draft,

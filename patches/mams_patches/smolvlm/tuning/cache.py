@@ -14,6 +14,7 @@ from torch import Tensor
 from mams_patches.data.frame_cache import content_key
 from mams_patches.data.manifest import Clip
 from mams_patches.files import atomic_path
+from mams_patches.models.glance import SIDE
 from mams_patches.smolvlm.videos import Encoder, Footage
 
 log = logging.getLogger(__name__)
@@ -26,8 +27,9 @@ class TokenCache:
 
     folder: Path
     encoder: str
-    """Its weights and precision."""
+    """Its weights, configuration, processor and precision."""
     glance: str
+    """Its weights and configuration."""
     is_writable: bool = True
 
     def entry(self, clip: Clip, *what: object) -> Path:
@@ -60,7 +62,7 @@ class CachedFootage(Footage):
         return self._remembered(super()._seconds, "seconds")
 
     def embeddings(self, look: Callable[[Tensor], Tensor]) -> Tensor:
-        return self._remembered(functools.partial(super().embeddings, look), self.cache.glance)
+        return self._remembered(functools.partial(super().embeddings, look), self.cache.glance, SIDE)
 
     def tokens(self, encoder: Encoder, slots: Sequence[int], side: int | None) -> Tensor:
         encode = super().tokens

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from mams_core import Batch, Glance
 from mams_patches.data.manifest import Clip
-from mams_patches.files import cache_dir
+from mams_patches.files import cache_dir, sha256
 from mams_patches.models.captioner import TrainedCaptioner
 from mams_patches.models.options import Wording
 from mams_patches.models.precision import choose_precision, float_type
@@ -21,7 +21,7 @@ from mams_patches.smolvlm.adapter import MAX_TOKENS, SmolVlmAdapter, packed
 from mams_patches.smolvlm.model import FrameEncoder, Parts
 from mams_patches.smolvlm.text import Prompter
 from mams_patches.smolvlm.tuning.attention import attend_in_blocks
-from mams_patches.smolvlm.tuning.base_model import find_base_model, located
+from mams_patches.smolvlm.tuning.base_model import find_base_model, find_glance, glance_version
 from mams_patches.smolvlm.tuning.cache import CachedFootage, TokenCache
 from mams_patches.smolvlm.tuning.settings import SmolVlmSettings
 from mams_patches.smolvlm.videos import Footage, FrozenGlance, encoded_whole, glanced
@@ -53,7 +53,8 @@ class TunedCaptioner(TrainedCaptioner):
 
     def __init__(self, settings: SmolVlmSettings, assets: Path) -> None:
         self.settings, self.assets, self.least_batch = settings, assets, settings.eval_batch_size
-        folder, self.checksum = find_base_model(settings.model, assets)
+        folder, checksum = find_base_model(settings.model, assets)
+        self._version = checksum + sha256(folder / "config.json")
         self.parts = Parts.load(folder, "fp32", torch.device("cpu"), settings.frames)
         self.adapter = self.parts.adapter
         attend_in_blocks(self.adapter.large.language)
@@ -109,7 +110,7 @@ class TunedCaptioner(TrainedCaptioner):
 
     @functools.cached_property
     def glance(self) -> FrozenGlance:
-        return FrozenGlance(located(self.settings.glance, self.assets), self._device)
+        return FrozenGlance(find_glance(self.settings.glance, self.assets), self._device)
 
     @property
     def _device(self) -> torch.device:
@@ -130,8 +131,10 @@ class TunedCaptioner(TrainedCaptioner):
 
     @functools.cached_property
     def _cache(self) -> TokenCache:
-        encoder = f"{self.checksum} {self._precision} {float_type(self._precision, self._device)}"
-        return TokenCache(cache_dir() / "tokens", encoder, located(self.settings.glance, self.assets))
+        numbers = f"{self._precision} {float_type(self._precision, self._device)}"
+        glances = self.mams is not None and self.mams.config.glances
+        glance = glance_version(self.settings.glance, self.assets) if glances else ""
+        return TokenCache(cache_dir() / "tokens", f"{self._version} {self.parts.encoder.recipe} {numbers}", glance)
 
     def _footage(self, clip: Clip) -> Footage:
         """Only a manifest's clips are cached. A video that is given by its path is captioned once."""
