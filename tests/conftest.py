@@ -1,12 +1,16 @@
+import contextlib
 import functools
+import gc
 import os
 import subprocess
 import sys
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 
 import pytest
 
 from mams_tools.cli import app
+from support import processes
 from support.backbones import NO_CHECKOUT
 from support.data import make_manifest
 
@@ -23,6 +27,21 @@ def private_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def each_source_compiled_once():
+    """Upstream's modules are imported anew for every run, and no bytecode is written into a checkout."""
+    original, compiled = SourceFileLoader.source_to_code, {}
+
+    def source_to_code(loader, source, path, *rest, **options):
+        if (source, path) not in compiled:
+            compiled[source, path] = original(loader, source, path, *rest, **options)
+        return compiled[source, path]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(SourceFileLoader, "source_to_code", source_to_code)
+        yield
+
+
 @pytest.fixture(scope="session")
 def real_data():
     if not DATA.is_dir():
@@ -32,11 +51,14 @@ def real_data():
 
 @pytest.fixture(scope="session")
 def mams():
-    """Run the `mams` command in its own process, and check its exit status."""
+    """Run the `mams` command in its own process, and check its exit status. A `forked` one has torch imported."""
 
-    def run(*arguments, status=0, **options):
-        command = [sys.executable, "-m", "mams_tools", *map(str, arguments)]
-        done = subprocess.run(command, capture_output=True, text=True, timeout=900, **options)
+    def run(*arguments, status=0, forked=False, **options):
+        line = ["-m", "mams_tools", *map(str, arguments)]
+        if forked:
+            done = processes.run_python(*line, **options)
+        else:
+            done = subprocess.run([sys.executable, *line], capture_output=True, text=True, timeout=900, **options)
         assert done.returncode == status, done.stderr[-6000:]
         return done
 
@@ -64,6 +86,18 @@ def manifests(tmp_path_factory):
 def pytest_configure(config):
     if config.option.markexpr != "gpu":  # The other tests start more ranks than a machine may have GPUs.
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def pytest_collection_finish():
+    gc.freeze()  # The libraries are imported by now, and no collection need look at them again.
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Slow tests and those on a GPU start their processes as the product does."""
+    spawns = item.get_closest_marker("slow") or item.get_closest_marker("gpu")
+    with contextlib.nullcontext() if spawns else processes.forking_instead_of_spawning():
+        return (yield)
 
 
 def pytest_terminal_summary(terminalreporter):

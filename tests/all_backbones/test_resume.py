@@ -1,7 +1,5 @@
 import pickle
 import signal
-import subprocess
-import sys
 
 import pytest
 
@@ -11,16 +9,14 @@ from mams_patches.training.run import open_run
 from mams_patches.training.run_trainer import RunTrainer
 from mams_tools.train import training
 from support import backbones, crashing
+from support.processes import run_python
 from support.runs import assert_same_weights, request, train, weights_of
 
 
 def crash(how, made, number):
     (pickled := made.out.with_name("request")).write_bytes(pickle.dumps(made))
-    command = [sys.executable, "-P", crashing.__file__, how, pickled, str(number)]
-    with made.out.with_name("log").open("w") as log:  # Not a pipe, which orphaned workers would hold open.
-        return subprocess.run(command, stdout=log, stderr=log, timeout=900).returncode, made.out.with_name(
-            "log"
-        ).read_text()
+    done = run_python("-m", crashing.__name__, how, pickled, number)
+    return done.returncode, done.stderr + done.stdout
 
 
 def test_a_run_killed_mid_epoch_resumes_to_the_same_weights(micro, manifest, tmp_path):

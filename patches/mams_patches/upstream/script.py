@@ -77,10 +77,11 @@ def _is_ours_or_an_error(record: logging.LogRecord) -> bool:
 
 def _forget_modules(checkout: Path) -> None:
     """Upstreams use the same top-level names, such as `utils`."""
+    inside = f"{checkout}{os.sep}"  # Making a Path of each of some thousand modules takes a tenth of a second.
     for name, module in list(sys.modules.items()):
         members = getattr(module, "__dict__", {})
         places = [members.get("__file__"), *getattr(members.get("__path__"), "_path", ())]
-        if any(isinstance(place, str) and Path(place).is_relative_to(checkout) for place in places):
+        if any(isinstance(place, str) and f"{place}{os.sep}".startswith(inside) for place in places):
             del sys.modules[name]
 
 

@@ -1,0 +1,100 @@
+"""Processes forked from one that has imported the libraries, which saves each of them some six seconds.
+
+That server has imported no model of ours and nothing of upstream's, and it has run nothing.
+"""
+
+import multiprocessing
+import os
+import runpy
+import subprocess
+import sys
+import tempfile
+from contextlib import contextmanager
+from multiprocessing import context, forkserver, reduction
+from pathlib import Path
+from unittest import mock
+
+_LIBRARIES = [
+    "mams_tools",  # first, since it makes garbage collections rare
+    *("torch._dynamo", "torch.utils.tensorboard", "transformers.modeling_utils", "transformers.generation.utils"),
+    *("transformers.models.auto.modeling_auto", "transformers.models.auto.tokenization_auto", "peft"),
+    *("deepspeed", "fairscale", "av", "cv2", "pandas", "pydantic.main", "typer", "pytest"),
+]
+
+
+class Forked(context.ForkServerProcess):
+    """It inherits the environment and the output of the moment, and has its own random state, as if spawned."""
+
+    def __init__(self, *arguments, env=None, outputs=(1, 2), **options):
+        super().__init__(*arguments, **options)
+        self.env, self.outputs = env, outputs
+
+    def __getstate__(self):
+        return vars(self) | {"env": dict(self.env or os.environ), "outputs": list(map(reduction.DupFd, self.outputs))}
+
+    def run(self):
+        os.environ.clear()
+        os.environ.update(self.env)
+        for number, output in enumerate(self.outputs, 1):
+            os.dup2(output.detach(), number)
+        sys.modules["torch"].seed()
+        sys.modules["numpy"].random.seed()
+        super().run()
+
+
+class _Forking(context.ForkServerContext):
+    Process = Forked
+
+
+@contextmanager
+def forking_instead_of_spawning():
+    """For ranks and jobs. The server starts when it is first needed, without what that test did to the environment."""
+    get_context, environment = multiprocessing.get_context, dict(os.environ)
+
+    def choose(method=None):
+        if method not in ("spawn", "forkserver"):
+            return get_context(method)
+        forkserver.set_forkserver_preload(_LIBRARIES)
+        with mock.patch.dict(os.environ, environment, clear=True):
+            forkserver.ensure_running()
+        return _Forking() if method == "spawn" else get_context(method)
+
+    with mock.patch.object(multiprocessing, "get_context", choose):
+        yield
+
+
+def start_python(*arguments, stdout, stderr=None, cwd=".", env=None):
+    """`python SCRIPT ...` or `python -m MODULE ...` in a process group of its own. Its children are really spawned."""
+    multiprocessing.get_context("forkserver")  # which starts the server
+    outputs = (stdout.fileno(), (stderr or stdout).fileno())
+    process = Forked(target=_python, args=(list(map(str, arguments)), cwd), env=env, outputs=outputs)
+    process.start()
+    return process
+
+
+def exit_code(process, seconds=900):
+    process.join(seconds)
+    status = process.exitcode
+    process.kill()
+    return status
+
+
+def run_python(*arguments, **options):
+    """Its output goes to files, and not to pipes, which orphaned workers would hold open."""
+    with tempfile.TemporaryFile("w+") as stdout, tempfile.TemporaryFile("w+") as stderr:
+        status = exit_code(start_python(*arguments, stdout=stdout, stderr=stderr, **options))
+        for file in (stdout, stderr):
+            file.seek(0)
+        return subprocess.CompletedProcess(arguments, status, stdout.read(), stderr.read())
+
+
+def _python(arguments, cwd):
+    os.setsid()
+    os.chdir(cwd)
+    if arguments[0] == "-m":
+        sys.argv = arguments[1:]
+        runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)
+    else:
+        sys.argv = arguments
+        sys.path.insert(0, str(Path(arguments[0]).resolve().parent))
+        runpy.run_path(arguments[0], run_name="__main__")
