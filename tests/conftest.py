@@ -11,7 +11,7 @@ import pytest
 
 from mams_tools.cli import app
 from support import processes
-from support.backbones import NO_CHECKOUT
+from support.backbones import NO_CHECKOUT, micro
 from support.data import make_manifest
 
 # The models are tiny, and several processes run at once; more threads only wait for each other.
@@ -83,9 +83,31 @@ def manifests(tmp_path_factory):
     return functools.cache(lambda kind: make_manifest(tmp_path_factory.mktemp(kind), kind))
 
 
+@pytest.fixture(scope="session")
+def learnt_run(manifests, tmp_path_factory, worker_id):
+    """`learnt_run("git")` is the caller's own copy of a run with MAMS that all modules and xdist workers share."""
+    from support.runs import copy_of_learnt  # which imports torch
+
+    own = tmp_path_factory.getbasetemp()
+    (store := (own if worker_id == "master" else own.parent) / "learnt").mkdir(exist_ok=True)
+
+    def copy(name):
+        model = micro(name)
+        return copy_of_learnt(model, manifests(model.data), tmp_path_factory.mktemp(name) / "with a space", store)
+
+    return copy
+
+
 def pytest_configure(config):
     if config.option.markexpr != "gpu":  # The other tests start more ranks than a machine may have GPUs.
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("slow_except_on_git") and item.callspec.params["micro"] != "git":
+            item.add_marker(pytest.mark.slow)
 
 
 def pytest_collection_finish():

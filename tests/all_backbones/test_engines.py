@@ -1,5 +1,7 @@
 """Two gloo ranks, with real DeepSpeed and fairscale, against one process that averages the same two gradients."""
 
+import functools
+
 import pytest
 import torch
 
@@ -26,6 +28,12 @@ CASES = {
     "schedule": {"settings": TWO_RANKS | SCHEDULE, "use_sgd": False},
     "zero-2 unfixed": {"settings": ENGINES["zero-2"], "with_fix": False},  # last, because it can end the ranks
 }
+# An engine does not know the backbone. These show that each one's loop meets the plainest and the strictest.
+ON_EVERY_BACKBONE = ("ddp", "zero-2", "zero-2, glance", "schedule")
+
+
+def each_of(*names):
+    return [pytest.param(n, marks=() if n in ON_EVERY_BACKBONE else pytest.mark.slow_except_on_git) for n in names]
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +70,19 @@ def on_two_ranks(prepared, cases, folder):
 
 @pytest.fixture(scope="module")
 def two_ranks(prepared, tmp_path_factory):
-    return on_two_ranks(prepared, CASES, tmp_path_factory.mktemp("results"))
+    """`two_ranks(name)` is that case's result. The ranks start once for `ON_EVERY_BACKBONE`, and once for the rest."""
+
+    @functools.cache
+    def results(everywhere):
+        cases = {name: case for name, case in CASES.items() if (name in ON_EVERY_BACKBONE) == everywhere}
+        return on_two_ranks(prepared, cases, tmp_path_factory.mktemp("results"))
+
+    return lambda name: results(name in ON_EVERY_BACKBONE)[name]
+
+
+@pytest.fixture(scope="module")
+def one_process_glancing(prepared):
+    return run_case(*prepared, TWO_MICRO_BATCHES, glances=True)["update"]
 
 
 def error_of(result, expected):
@@ -71,21 +91,20 @@ def error_of(result, expected):
     return ((result["update"] - expected).norm() / expected.norm()).item()
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", each_of(*ENGINES))
 def test_three_sgd_steps_match_one_process(two_ranks, alone, one_process, engine, record_property):
-    record_property("error", error := error_of(two_ranks[engine], one_process))
+    record_property("error", error := error_of(two_ranks(engine), one_process))
     assert error <= 1e-4
-    assert two_ranks[engine]["last_step"].gradient_norm == pytest.approx(alone["last_step"].gradient_norm, rel=1e-3)
-    first, second = two_ranks[engine]["margins"]
+    assert two_ranks(engine)["last_step"].gradient_norm == pytest.approx(alone["last_step"].gradient_norm, rel=1e-3)
+    first, second = two_ranks(engine)["margins"]
     assert len(first) == 3 * 8 + 8
     assert torch.equal(first, second)
 
 
-def test_ranks_that_encode_different_lengths_match_one_process(two_ranks, prepared, record_property):
-    expected = run_case(*prepared, TWO_MICRO_BATCHES, glances=True)["update"]
-    errors = [error_of(two_ranks[f"{engine}, glance"], expected) for engine in ("ddp", "zero-2")]
-    record_property("errors", errors)
-    assert all(error <= 1e-4 for error in errors)
+@pytest.mark.parametrize("case", each_of("ddp, glance", "zero-2, glance"))
+def test_ranks_that_encode_different_lengths_match_one_process(two_ranks, one_process_glancing, case, record_property):
+    record_property("error", error := error_of(two_ranks(case), one_process_glancing))
+    assert error <= 1e-4
 
 
 def assert_goes_wrong(result, expected):
@@ -95,9 +114,10 @@ def assert_goes_wrong(result, expected):
         assert not error_of(result, expected) <= 1e-2
 
 
+@pytest.mark.slow_except_on_git
 def test_zero_2_goes_wrong_without_the_fix(two_ranks, one_process):
-    assert not isinstance(two_ranks["schedule"], Exception)
-    assert_goes_wrong(two_ranks["zero-2 unfixed"], one_process)
+    assert not isinstance(two_ranks("ddp, glance"), Exception)  # the case before it
+    assert_goes_wrong(two_ranks("zero-2 unfixed"), one_process)
 
 
 @pytest.mark.slow
@@ -109,7 +129,7 @@ def test_zero_1_goes_wrong_without_the_fix(prepared, one_process, tmp_path):
 def test_accumulating_twice_makes_the_same_updates_at_the_same_rates_as_two_ranks(two_ranks, prepared):
     rates = run_case(*prepared, TWO_MICRO_BATCHES | SCHEDULE, use_sgd=False)["rates"]
     assert len(rates) == 6
-    assert two_ranks["schedule"]["rates"] == rates
+    assert two_ranks("schedule")["rates"] == rates
 
 
 def check_half_precision(micro, manifest, out, precision, zero_stage=2, **settings):

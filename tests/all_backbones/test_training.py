@@ -38,8 +38,8 @@ METRICS = ("bleu4", "rouge_l", "cider")
 
 
 @pytest.fixture(scope="module")
-def run(micro, manifest, tmp_path_factory):
-    return train(micro, manifest, tmp_path_factory.mktemp("runs") / "with a space", steps=60)
+def run(micro, learnt_run):
+    return learnt_run(micro.name)
 
 
 @pytest.fixture
@@ -104,7 +104,7 @@ def test_an_export_gives_the_run_s_captions_without_the_run_or_its_data(run, man
     moved = (tmp_path / "exported").rename(tmp_path / "moved")
     with hidden(run.folder), hidden(manifest.parent):
         assert mams.load(moved).caption(files) == expected
-    assert files_that_name(tmp_path.parent, moved) == files_that_name(Path.home(), moved) == []
+    assert files_that_name(tmp_path.parents[1], moved) == files_that_name(Path.home(), moved) == []
 
 
 def test_three_videos_on_two_ranks_score_as_in_one_process(run):
@@ -144,7 +144,7 @@ def test_route_and_caption_do_not_depend_on_the_batch(captioner, manifest):
 def test_the_log_follows_the_schedule_and_the_gradient(run):
     board = EventAccumulator(str(run.logs)).Reload()
     rates, norms = ([event.value for event in board.Scalars(f"train/{n}")] for n in ("learning_rate", "gradient_norm"))
-    assert len(rates) == len(norms) == 60 and min(norms) > 0
+    assert len(rates) == len(norms) == run.settings["steps"] and min(norms) > 0
     assert rates[0] < max(rates) == pytest.approx(run.settings["learning_rate"], rel=0.1)
     assert rates[-1] < max(rates) / 2
 

@@ -11,18 +11,11 @@ from mams_patches.hooks import Hooks
 from mams_patches.models.weights import load_exactly
 from mams_patches.mplug2.adapter import MEMORY
 from mams_patches.training.checkpoints import chosen_checkpoint
-from mams_patches.training.run import open_run
-from mams_tools.train.planning import Request
-from mams_tools.train.training import train
-from support.backbones import micro
 
 
 @pytest.fixture(scope="module")
-def run(inputs, manifests, tmp_path_factory):
-    out = tmp_path_factory.mktemp("run")
-    settings = micro("mplug2").settings | {"steps": 100}
-    train(Request(out, manifests("videos"), "mplug2", "mams", "tiny", checkout=inputs.checkout, settings=settings))
-    return open_run(out)
+def run(learnt_run):
+    return learnt_run("mplug2")
 
 
 @pytest.fixture(scope="module")

@@ -95,7 +95,8 @@ def test_only_the_command_opens_the_archive(mams, script, inputs, tmp_path):
     for flag in ("--mams-clip", "--checkpoint"):
         with pytest.raises(UserError, match="mams convert-clip"):
             script(tmp_path, f"{flag}={inputs.archive}")
-    printed = json.loads(mams("convert-clip", inputs.archive, "--out", tmp_path / "a.safetensors", "--json").stdout)
+    done = mams("convert-clip", inputs.archive, "--out", tmp_path / "a.safetensors", "--json", forked=True)
+    printed = json.loads(done.stdout)
     assert len(read_weights(tmp_path / "a.safetensors")) == printed["tensors"] > 30
 
 

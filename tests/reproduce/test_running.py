@@ -6,7 +6,6 @@ import os
 import shlex
 import signal
 import subprocess
-import sys
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -23,6 +22,7 @@ from mams_tools.reproduce.report import write_report
 from mams_tools.reproduce.running import work
 from mams_tools.reproduce.study import Study
 from support.backbones import checkout_or_skip, micro
+from support.processes import start_python
 from support.runs import assert_same_weights, evaluate, train, weights_of
 
 
@@ -42,17 +42,17 @@ def test_it_survives_a_kill_and_a_failed_run_and_then_trains_nothing(command, ma
     baseline, mams = command(*arguments, "--dry-run")[0]["runs"]
 
     with (tmp_path / "log").open("w") as log:
-        parent = subprocess.Popen([sys.executable, "-m", "mams_tools", *map(str, arguments)], stdout=log, stderr=log)
+        parent = start_python("-m", "mams_tools", *arguments, stdout=log)
     try:
         while not list(Path(mams["folder"], "checkpoints").glob("step-*")):
-            assert parent.poll() is None, (tmp_path / "log").read_text()
+            assert parent.is_alive(), (tmp_path / "log").read_text()
             time.sleep(0.01)
         workers = psutil.Process(parent.pid).children()
         for worker in workers:
             worker.suspend()
         assert "another `mams reproduce`" in command(*arguments, status=2)[1]
     finally:
-        parent.send_signal(signal.SIGKILL)
+        parent.kill()
     for worker in workers:
         worker.resume()
     while any(worker.is_running() and worker.status() != psutil.STATUS_ZOMBIE for worker in workers):

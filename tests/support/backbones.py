@@ -24,6 +24,8 @@ class Micro:
     """Added to the tiny recipe. Dropout stays on."""
     without_dropout: dict
     """Added to those to switch off every source of noise in the model."""
+    learnt: dict = field(default_factory=dict)
+    """Added to `settings` for a run whose captions differ from clip to clip."""
     bench: dict = field(default_factory=dict)
     """Added to `settings` where the small module saves FLOPs only in the paper's proportions."""
 

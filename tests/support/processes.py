@@ -33,12 +33,15 @@ class Forked(context.ForkServerProcess):
         return vars(self) | {"env": dict(self.env or os.environ), "outputs": list(map(reduction.DupFd, self.outputs))}
 
     def run(self):
+        import numpy
+        import torch
+
         os.environ.clear()
         os.environ.update(self.env)
         for number, output in enumerate(self.outputs, 1):
             os.dup2(output.detach(), number)
-        sys.modules["torch"].seed()
-        sys.modules["numpy"].random.seed()
+        torch.seed()
+        numpy.random.seed()
         super().run()
 
 

@@ -1,7 +1,12 @@
 """Micro runs, made in the test's own process."""
 
+import shutil
+import tempfile
 from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
 
+import filelock
 import pytest
 import torch
 
@@ -26,6 +31,17 @@ def train(*arguments, **settings):
     made = request(*arguments, **settings)
     training.train(made)
     return open_run(made.out)
+
+
+def copy_of_learnt(micro, manifest, out, store):
+    """The first process to ask trains the run into `store`. Where it trained, and on which files, is gone by then."""
+    with filelock.FileLock(store / f"{micro.name}.lock"), tempfile.TemporaryDirectory(dir=store) as scratch:
+        if not (store / micro.name).exists():
+            data = shutil.copytree(manifest.parent, Path(scratch, "data")) / manifest.name
+            train(micro, data, Path(scratch, "with a space"), **micro.learnt).folder.rename(store / micro.name)
+    run = replace(open_run(shutil.copytree(store / micro.name, out)), manifests=[str(manifest)])
+    run.save()
+    return run
 
 
 def untrained(*arguments, **settings):

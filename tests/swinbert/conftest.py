@@ -33,5 +33,6 @@ def trained(mams, manifests, checkout, tmp_path_factory):
         checkout,
         "--out",
         out,
+        forked=True,
     )
     return out

@@ -13,6 +13,7 @@ from mams_patches.data.video import read_frames
 from mams_patches.files import write_json, write_text
 from mams_patches.models.text import FROM_CAPTIONS, write_vocabulary
 from mams_patches.swinbert.data import write_tsv
+from support import processes
 
 TRAINING_SCRIPT = "src/tasks/run_caption_VidSwinBert.py"
 INFERENCE_SCRIPT = "src/tasks/run_caption_VidSwinBert_inference.py"
@@ -64,11 +65,12 @@ def write_bert(folder, clips):
     return folder
 
 
-def run_python(checkout, *arguments, status=0):
-    command = [sys.executable, *map(str, arguments)]
-    done = subprocess.run(
-        command, cwd=checkout, env=os.environ | WITHOUT_JAVA, capture_output=True, text=True, timeout=900
-    )
+def run_python(checkout, *arguments, status=0, forked=False):
+    command, place = [sys.executable, *map(str, arguments)], {"cwd": checkout, "env": os.environ | WITHOUT_JAVA}
+    if forked:
+        done = processes.run_python(*arguments, **place)
+    else:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=900, **place)
     assert done.returncode == status, done.stderr[-6000:]
     return done
 

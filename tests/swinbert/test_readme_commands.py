@@ -83,7 +83,7 @@ def test_training_and_evaluation(checkout, clips, kinetics, dataset, method, upd
     for stale in best.glob("pred.*"):
         stale.unlink()
     write_yamls(checkout, command, clips)
-    layout.run_python(checkout, *command)
+    layout.run_python(checkout, *command, forked=True)  # The training showed that the script starts afresh.
     assert layout.predictions(best) == during_training
     (scores,) = best.glob("*.eval.json")
     assert {"Bleu_4", "ROUGE_L", "CIDEr"} <= json.loads(scores.read_text()).keys()

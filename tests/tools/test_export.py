@@ -11,12 +11,12 @@ import mams
 from mams_patches.data.manifest import read_manifest
 from mams_patches.errors import UserError
 from mams_tools.export.folder import export
-from support import backbones, runs
+from support import runs
 
 
 @pytest.fixture(scope="module")
-def run(manifests, tmp_path_factory):
-    return runs.train(backbones.micro("git"), manifests("videos"), tmp_path_factory.mktemp("export") / "run", steps=30)
+def run(learnt_run):
+    return learnt_run("git")
 
 
 def test_the_card_gives_the_run_s_own_scores(run, command, tmp_path):

@@ -4,9 +4,9 @@ import contextlib
 import os
 import re
 import signal
-import sys
 import time
 
+import filelock
 import psutil
 import pytest
 
@@ -19,6 +19,7 @@ from mams_patches.training.run import open_run
 from mams_patches.training.run_trainer import RunTrainer
 from mams_tools.train import training
 from support import backbones, stopping
+from support.processes import exit_code, start_python
 from support.runs import assert_same_weights, evaluate, request, train, untrained, weights_of
 
 MICRO = backbones.micro("git")
@@ -31,26 +32,16 @@ def endless(manifests, tmp_path):
 
     def start(**settings):
         arguments = MICRO.arguments(steps=10**6, save_every=2, calibration_clips=2, **settings)
-        command = [
-            sys.executable,
-            "-m",
-            "mams_tools",
-            "train",
-            *arguments,
-            "--data",
-            manifests("videos"),
-            "--out",
-            tmp_path / "run",
-        ]
+        arguments += ["--data", manifests("videos"), "--out", tmp_path / "run"]
         with (tmp_path / "log").open("w") as log:
-            process = psutil.Popen(command, stdout=log, stderr=log, start_new_session=True)
-        everyone.append(process)
+            process = start_python("-m", "mams_tools", "train", *arguments, stdout=log)
+        everyone.append(parent := psutil.Process(process.pid))
         deadline = time.monotonic() + 300
         while not any((tmp_path / "run").glob("checkpoints/step-*")):
-            assert process.poll() is None and time.monotonic() < deadline, (tmp_path / "log").read_text()
+            assert process.is_alive() and time.monotonic() < deadline, (tmp_path / "log").read_text()
             time.sleep(0.05)
-        everyone.extend(process.children(recursive=True))
-        return process, [child for child in process.children() if "spawn_main" in " ".join(child.cmdline())]
+        everyone.extend(parent.children(recursive=True))
+        return process, [child for child in parent.children() if "spawn_main" in " ".join(child.cmdline())]
 
     yield start
     deadline = time.monotonic() + 60
@@ -81,10 +72,10 @@ def test_a_signal_saves_and_stops(endless, tmp_path, number, nproc):
     process, _ = endless(nproc=nproc, workers=1)
     os.killpg(process.pid, number)
     if number == signal.SIGTERM:  # Slurm signals every process, whatever its group.
-        for child in process.children(recursive=True):
+        for child in psutil.Process(process.pid).children(recursive=True):
             with contextlib.suppress(psutil.NoSuchProcess):
                 child.terminate()
-    assert process.wait(120) == 128 + number
+    assert exit_code(process, 120) == 128 + number
     step = list_checkpoints(open_run(tmp_path / "run"))[-1].step
     assert f"stopped and saved at step {step};" in (tmp_path / "log").read_text()
     assert "Traceback" not in (tmp_path / "log").read_text()
@@ -92,10 +83,11 @@ def test_a_signal_saves_and_stops(endless, tmp_path, number, nproc):
 
 def test_a_dead_rank_stops_the_others_and_a_run_cannot_be_shared(endless, manifests, tmp_path):
     process, rank_processes = endless(nproc=2)
-    with pytest.raises(UserError, match="another process is training"):
+    with Hooks() as hooks, pytest.raises(UserError, match="another process is training"):
+        hooks.wrap(filelock.FileLock, "acquire", lambda acquire, lock, **options: acquire(lock, timeout=0.5))
         training.train(request(MICRO, manifests("videos"), tmp_path / "run", resume=True))
     rank_processes[1].kill()
-    assert process.wait(120) == 1
+    assert exit_code(process, 120) == 1
     assert "mams: rank 1 was killed by SIGKILL" in last_line(tmp_path)
     assert_last_checkpoint_works(tmp_path)
 
@@ -112,7 +104,7 @@ def test_no_rank_outlives_a_killed_command(endless):
 def test_a_failed_write_stops_all_ranks_with_the_cause(endless, tmp_path):
     process, rank_processes = endless(nproc=2)
     rank_processes[1].rlimit(psutil.RLIMIT_FSIZE, (100_000, 100_000))  # Writes fail part way, as on a full disk.
-    assert process.wait(120) == 1
+    assert exit_code(process, 120) == 1
     assert re.search(r"mams: rank 1: /.*/rank-1\.pt: File too large", last_line(tmp_path))
     assert_last_checkpoint_works(tmp_path)
 

@@ -21,8 +21,8 @@ MICRO = backbones.micro("git")
 
 
 @pytest.fixture(scope="module")
-def run(manifests, tmp_path_factory):
-    return train(MICRO, manifests("videos"), tmp_path_factory.mktemp("commands") / "run", steps=160).folder
+def run(learnt_run):
+    return learnt_run("git").folder
 
 
 def test_help_does_not_import_torch():
@@ -54,6 +54,7 @@ def test_a_mistake_gets_one_line_and_status_2(mams, manifests, tmp_path):
         "--size=tiny",
         "--set=cross_weight=-1",
         status=2,
+        forked=True,
     )
     assert done.stderr == "mams: cross_weight must be a number, 0 or more, not -1\n"
 

@@ -18,9 +18,8 @@ from support.runs import train
 
 
 @pytest.fixture(scope="module")
-def run(manifests, tmp_path_factory):
-    out = tmp_path_factory.mktemp("univl") / "run"
-    return train(micro("univl"), manifests("features"), out, steps=150, decoder_layers=2, learning_rate=0.003)
+def run(learnt_run):
+    return learnt_run("univl")
 
 
 @pytest.fixture
