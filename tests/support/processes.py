@@ -15,7 +15,6 @@ from pathlib import Path
 from unittest import mock
 
 _LIBRARIES = [
-    "mams_tools",  # first, since it makes garbage collections rare
     *("torch._dynamo", "torch.utils.tensorboard", "transformers.modeling_utils", "transformers.generation.utils"),
     *("transformers.models.auto.modeling_auto", "transformers.models.auto.tokenization_auto", "peft"),
     *("deepspeed", "fairscale", "av", "cv2", "pandas", "pydantic.main", "typer", "pytest"),

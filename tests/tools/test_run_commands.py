@@ -21,8 +21,8 @@ MICRO = backbones.micro("git")
 
 
 @pytest.fixture(scope="module")
-def run(learnt_run):
-    return learnt_run("git").folder
+def run(manifests, tmp_path_factory):
+    return train(MICRO, manifests("videos"), tmp_path_factory.mktemp("commands") / "run", steps=160).folder
 
 
 def test_help_does_not_import_torch():
