@@ -13,9 +13,9 @@ from pathlib import Path
 
 import torch
 
+from mams.trained import RunModel
 from mams_patches.data.manifest import write_manifest
 from mams_patches.logs import configure_logging
-from mams_patches.sources import RunSource
 from mams_patches.training.run import open_run
 from mams_tools.bench.meters import hardware
 from mams_tools.evaluate.evaluation import evaluate
@@ -36,7 +36,7 @@ def measure(backbone: str, method: str, size: str, settings: dict, folder: Path)
     request = replace(request, settings=request.settings | alone | {"checkpoint": "last", "calibration_clips": 8})
     train(request)
     peaks = {"allocated": torch.cuda.max_memory_allocated(), "reserved": torch.cuda.max_memory_reserved()}
-    evaluate(RunSource(open_run(request.out)), "test", metrics=["rouge_l"], tokenizer="python")
+    evaluate(RunModel(open_run(request.out)), "test", metrics=["rouge_l"], tokenizer="python")
     gigabytes = {f"{kind}_gigabytes": round(peak / 1e9, 1) for kind, peak in peaks.items()}
     return gigabytes | {"estimate": asdict(estimate(make_plan(request))), "hardware": hardware()}
 

@@ -4,6 +4,7 @@ from mams_core.adapter import Adapter, Batch, CaptionLoss, Probe, copy_with_ties
 from mams_core.config import METHODS, ConfigError, MamsConfig
 from mams_core.glance import Glance
 from mams_core.mams import Generated, Losses, Mams
+from mams_core.planning import plan
 from mams_core.routing import Route
 from mams_core.significance import attention_rows
 
@@ -22,5 +23,6 @@ __all__ = [
     "Route",
     "attention_rows",
     "copy_with_ties",
+    "plan",
     "without_dropout",
 ]

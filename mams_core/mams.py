@@ -12,18 +12,9 @@ from mams_core.anchor import Anchor
 from mams_core.config import INFERENCE_FIELDS, ConfigError, MamsConfig
 from mams_core.devices import sent
 from mams_core.diversity import cross_loss, total_loss, within_loss
-from mams_core.glance import (
-    SELECTORS,
-    Glance,
-    cover,
-    coverage,
-    likeness,
-    select_random,
-    select_spans,
-    threshold_for_budget,
-)
-from mams_core.glance_router import GlanceRouter
-from mams_core.learned_router import LearnedRouter, router_loss
+from mams_core.glance import Glance, cover, coverage, likeness, select_random, select_spans, threshold_for_budget
+from mams_core.learned_routers import GlanceRouter, LearnedRouter, router_loss
+from mams_core.planning import Survey, budget_sizes, forced_thresholds, routes, survey_glance
 from mams_core.routing import (
     Margins,
     Route,
@@ -59,15 +50,6 @@ class Losses:
 class Generated:
     caption: Any
     route: Route
-
-
-@dataclass(frozen=True)
-class _Survey:
-    scores: Tensor  # [B, M, T]: f, the same for every module; or each slot's cover by that module's
-    selections: list[Selection]
-    kept_scores: Tensor  # [B, M]: f̃
-    fractions: Tensor  # [B, M]: kept/n, or 0 under a glance
-    margins: Tensor  # [B, M]: f̃ − kept/n, or the learned router's log-odds; −inf for an empty clip
 
 
 class Mams(nn.Module):
@@ -155,18 +137,18 @@ class Mams(nn.Module):
             survey = self._survey(batch)
         thresholds = sent(self._inference_thresholds(), survey.margins.device)
         chosen = choose_module(survey.margins, thresholds)
-        routes = self._routes(batch, survey, chosen, thresholds)
-        return routes, list(self._split(batch, survey, self._one_hot(chosen.cpu())))
+        found = routes(survey, thresholds, batch.valid, self.config, self.adapter.frames_per_slot)
+        return found, list(self._split(batch, survey, self._one_hot(chosen.cpu())))
 
     @torch.no_grad()
     def generate(self, batch: Batch | Glance, **options: Any) -> list[Generated]:
         """Caption each video with one module. `options` go to the adapter."""
-        routes, parts = self.dispatch(batch)
+        found, parts = self.dispatch(batch)
         captions: dict[int, Any] = {}
         for module, rows, part in parts:
             with without_dropout(generator := self.generators[module]):
                 captions.update(zip(rows.tolist(), self.adapter.generate(generator, part, **options), strict=True))
-        return [Generated(captions[row], route) for row, route in enumerate(routes)]
+        return [Generated(captions[row], route) for row, route in enumerate(found)]
 
     @torch.no_grad()
     def calibrate(self, batches: Iterable[Batch | Glance]) -> None:
@@ -179,11 +161,7 @@ class Mams(nn.Module):
     @torch.no_grad()
     def fit_budget(self, batches: Iterable[Batch | Glance], frames: float) -> None:
         """Set `coverage` as high as it can be while these videos read at most `frames` frames on average."""
-        sizes = [slots * self.adapter.frames_per_slot for slots in (*self.sizes, self.adapter.slots)]
-        if self.config.router != "glance":
-            raise ConfigError("a budget needs the method mams-glance; give a share of small videos instead")
-        if not frames >= sizes[0]:
-            raise ConfigError(f"the budget must be at least {sizes[0]}, the smallest module's frames, not {frames:g}")
+        sizes = budget_sizes(self.config, self.adapter.slots, self.adapter.frames_per_slot, frames)
         threshold = threshold_for_budget(self._margins(batches), sizes, frames)
         self.configure_inference(module="auto", inference_share=None, coverage=threshold)
 
@@ -211,12 +189,12 @@ class Mams(nn.Module):
             raise ConfigError("calibration needs at least one video")
         return torch.cat(margins)
 
-    def _survey(self, batch: Batch | Glance) -> _Survey:
+    def _survey(self, batch: Batch | Glance) -> Survey:
         if batch.valid.shape[1] != self.adapter.slots:
             expected, found = (n * self.adapter.frames_per_slot for n in (self.adapter.slots, batch.valid.shape[1]))
             raise ConfigError(f"MAMS was attached for videos of {expected} frames, but these have {found}")
         survey = self._survey_glance(batch) if self.config.glances else self._survey_attention(batch)
-        survey = replace(survey, margins=survey.margins.masked_fill(~batch.valid.any(-1, keepdim=True), -torch.inf))
+        survey = survey.without_empty(batch.valid)
         if self.config.random_frames:  # After the margins, so that this control leaves the routing as it is.
             noise, valid = gumbel_noise(batch.valid, self.noise), batch.valid
             if self.config.glances:
@@ -224,19 +202,14 @@ class Mams(nn.Module):
             return replace(survey, selections=[select_top(noise, valid, size) for size in self.sizes])
         return survey
 
-    def _survey_glance(self, batch: Batch | Glance) -> _Survey:
+    def _survey_glance(self, batch: Batch | Glance) -> Survey:
         """Where the videos are encoded already, as stored features are, a slot's mean token is its glance."""
         embeddings = batch.embeddings if isinstance(batch, Glance) else batch.tokens.mean(2)
-        alike = likeness(embeddings)
         if self.routers:
-            return self._survey_learned(embeddings, alike, batch.valid)
-        select = SELECTORS[self.config.glance_selection]
-        selections = [Selection(select(alike, batch.valid, size), size) for size in self.sizes]
-        covers = torch.stack([cover(alike, each.kept, batch.valid) for each in selections], dim=1)
-        coverages = coverage(covers, batch.valid[:, None])
-        return _Survey(covers, selections, coverages, torch.zeros_like(coverages), coverages)
+            return self._survey_learned(embeddings, likeness(embeddings), batch.valid)
+        return survey_glance(embeddings, batch.valid, self.config, self.sizes)
 
-    def _survey_learned(self, embeddings: Tensor, alike: Tensor, valid: Tensor) -> _Survey:
+    def _survey_learned(self, embeddings: Tensor, alike: Tensor, valid: Tensor) -> Survey:
         noise = gumbel_noise(valid, self.noise) if self.training else 0
         selections, each_cover, logits = [], [], []
         for router, size in zip(self.routers, self.sizes, strict=True):
@@ -248,9 +221,9 @@ class Mams(nn.Module):
             logits.append(router(worth, each_cover[-1], kept, valid))
         covers = torch.stack(each_cover, dim=1)
         coverages = coverage(covers, valid[:, None])
-        return _Survey(covers, selections, coverages, torch.zeros_like(coverages), torch.stack(logits, dim=1))
+        return Survey(covers, selections, coverages, torch.zeros_like(coverages), torch.stack(logits, dim=1))
 
-    def _survey_attention(self, batch: Batch | Glance) -> _Survey:
+    def _survey_attention(self, batch: Batch | Glance) -> Survey:
         if isinstance(batch, Glance):
             raise ConfigError(f"router={self.config.router} scores encoded frames; give it a Batch, not a Glance")
         needs_gradient = torch.is_grad_enabled() and self.training and self.config.gradient_based
@@ -265,7 +238,7 @@ class Mams(nn.Module):
             margins = torch.stack(logits, dim=1)
         else:
             margins = kept_scores - fractions
-        return _Survey(scores[:, None].expand(-1, len(self.sizes), -1), selections, kept_scores, fractions, margins)
+        return Survey(scores[:, None].expand(-1, len(self.sizes), -1), selections, kept_scores, fractions, margins)
 
     def _select(self, scores: Tensor, valid: Tensor) -> list[Selection]:
         config = self.config
@@ -279,7 +252,7 @@ class Mams(nn.Module):
         select = select_spread if config.inference_selection == "spread" else select_top
         return [select(scores, valid, size) for size in self.sizes]
 
-    def _assign(self, survey: _Survey) -> tuple[Tensor, Tensor]:
+    def _assign(self, survey: Survey) -> tuple[Tensor, Tensor]:
         """`Losses.chosen` and `Losses.trained`, on the CPU: splitting the batch needs them there anyway."""
         if self.training:
             margins, thresholds = self._training_rule(survey.margins.detach())
@@ -311,9 +284,8 @@ class Mams(nn.Module):
 
     def _inference_thresholds(self) -> Tensor:
         config = self.config
-        if config.module != "auto":
-            forced = torch.arange(len(self.sizes)) == config.module_names.index(config.module)
-            return torch.where(forced, -torch.inf, torch.inf)
+        if (forced := forced_thresholds(config)) is not None:
+            return forced
         if config.inference_share is None and (fixed := self._fixed_thresholds()) is not None:
             return fixed
         if self.needs_calibration:
@@ -330,7 +302,7 @@ class Mams(nn.Module):
     def _one_hot(self, modules: Tensor) -> Tensor:
         return nn.functional.one_hot(modules, len(self.sizes) + 1).bool()
 
-    def _split(self, batch: Batch | Glance, survey: _Survey, assigned: Tensor) -> Iterator[tuple[int, Tensor, Batch]]:
+    def _split(self, batch: Batch | Glance, survey: Survey, assigned: Tensor) -> Iterator[tuple[int, Tensor, Batch]]:
         """Each module that has videos, with their rows and its part of the batch. `assigned` is on the CPU."""
         for module, column in enumerate(assigned.unbind(1)):
             rows = sent(column.nonzero().squeeze(1), batch.valid.device)
@@ -356,23 +328,3 @@ class Mams(nn.Module):
             within_loss(result.last, valid, temperature).sum() if config.within_weight else zero,
             cross_loss(result.last, first, valid, temperature).sum() if config.cross_weight else zero,
         )
-
-    def _routes(self, batch: Batch | Glance, survey: _Survey, chosen: Tensor, thresholds: Tensor) -> list[Route]:
-        rows, shown = torch.arange(len(batch), device=chosen.device), chosen.clamp_max(len(self.sizes) - 1)
-        if self.routers:
-            scores, limits = survey.margins.sigmoid(), thresholds.sigmoid().expand_as(survey.margins)
-        else:
-            scores, limits = survey.kept_scores, (survey.fractions + thresholds).clamp(0, 1)
-        repeat = self.adapter.frames_per_slot
-        read = torch.stack([*(each.kept for each in survey.selections), batch.valid], dim=1)[rows, chosen]
-        columns = (
-            chosen,
-            read.repeat_interleave(repeat, dim=1),
-            survey.scores[rows, shown].repeat_interleave(repeat, dim=1) / repeat,
-            scores[rows, shown],
-            limits[rows, shown],
-        )
-        return [
-            Route(self.config.module_names[module], [i for i, kept in enumerate(frames) if kept], *numbers)
-            for module, frames, *numbers in zip(*(column.tolist() for column in columns), strict=True)
-        ]

@@ -14,12 +14,13 @@ from pathlib import Path
 import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
+from tqdm import tqdm
 
-from mams_core import Mams
+from mams.glancing import GlancingModel
 from mams_patches.data.manifest import read_manifest
 from mams_patches.files import atomic_path, cache_dir, write_text
-from mams_patches.models.captioning import each_prediction
-from mams_patches.models.options import Loading
+from mams_patches.models.options import Loading, Wording
+from mams_patches.models.precision import choose_device, choose_precision
 from mams_patches.smolvlm.pretrained import SmolVlm
 
 VARIANTS = {
@@ -39,18 +40,17 @@ def remembered(compute: Callable[[], torch.Tensor], pixels: np.ndarray, kind: st
 
 def main(manifest: Path, split: str, out: Path, names: list[str]) -> None:
     clips = [clip for clip in read_manifest(manifest) if clip.split == split]
-    source = SmolVlm(SmolVlm.default_name, Loading())
-    captioner = source.captioner
-    encoder, glance = captioner.encoder, captioner.glance
-    captioner.glance = lambda pixels: remembered(lambda: glance(pixels), pixels.numpy(), "glances")
-    captioner.encoder = lambda frames, side: torch.cat(
-        [remembered(lambda frame=frame: encoder([frame]), frame, f"tokens-{captioner.precision}") for frame in frames]
+    writer = SmolVlm(None, Loading())
+    model, precision = GlancingModel(writer, Loading()), choose_precision("auto", choose_device("auto"))
+    encoder, look = writer.parts.encoder, model.look
+    model.look = lambda pixels: remembered(lambda: look(pixels), pixels.numpy(), "glances")
+    writer.parts.encoder = lambda frames: torch.cat(
+        [remembered(lambda frame=frame: encoder([frame]), frame, f"tokens-{precision}") for frame in frames]
     )
     results = json.loads(out.read_bytes()) if out.exists() else {}
     for name in (name for name in names or VARIANTS if name not in results):
-        captioner.model.mams = Mams(captioner.adapter, source.config.updated(**VARIANTS[name]))
-        rows = each_prediction(captioner, clips)
-        results[name] = {row["id"]: [round(row["score"], 6), row["caption"]] for row in rows}
+        rows = model.predictions([clips], model.config.updated(**VARIANTS[name]), Wording())
+        results[name] = {row["id"]: [round(row["score"], 6), row["caption"]] for row in tqdm(rows, name, len(clips))}
         write_text(out, json.dumps(results) + "\n")
 
 

@@ -14,13 +14,12 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from mams_patches.data.manifest import read_manifest
-from mams_patches.models.options import Loading
+from mams_patches.models.glance import DINO_COVERAGE
 from mams_patches.scoring import score
-from mams_patches.smolvlm.pretrained import SmolVlm
 
 MODULES = {"small-1": 1, "small-2": 2, "small-4": 4, "large": 8}
 EVEN = {"even-1": 1, "even-2": 2, "even-3": 3, "even-4": 4, "large": 8}
-DEFAULT = SmolVlm(SmolVlm.default_name, Loading()).config.coverage
+DEFAULT = DINO_COVERAGE
 THRESHOLDS = sorted({0, 0.6, 0.7, 0.75, 0.8, 0.85, 0.9, 0.95, 1, DEFAULT})
 COLOURS = {"mams-glance": "#0b7a63", "evenly spaced frames": "#b3541e", "random routing": "#6b7280"}
 

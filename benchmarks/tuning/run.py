@@ -12,12 +12,12 @@ import json
 import random
 from pathlib import Path
 
+from mams.model import Model, find_model
+from mams.trained import RunModel
 from mams_patches.data.manifest import Clip, read_manifest
 from mams_patches.files import write_text
 from mams_patches.logs import configure_logging
 from mams_patches.models.options import Loading, Routing
-from mams_patches.models.source import Source
-from mams_patches.sources import RunSource, find_source
 from mams_patches.training.run import open_run
 from mams_tools.evaluate.evaluation import predict_clips
 from mams_tools.train.planning import Request
@@ -45,25 +45,25 @@ def clips_of(manifest: Path, split: str) -> list[Clip]:
     return [clip for clip in read_manifest(manifest) if clip.split == split]
 
 
-def captioned(source: Source, clips: list[Clip], routing: Routing) -> Captions:
-    (rows,) = predict_clips(source, clips, [routing])
+def captioned(model: Model, clips: list[Clip], routing: Routing) -> Captions:
+    (rows,) = predict_clips(model, clips, [routing])
     return {row["id"]: [row["module"], len(row["frames"]), row["caption"]] for row in rows}
 
 
-def routed_at_random(source: RunSource, clips: list[Clip], routed: Captions, seed: int) -> Captions:
+def routed_at_random(model: RunModel, clips: list[Clip], routed: Captions, seed: int) -> Captions:
     """The same modules, as often, dealt to the clips by chance."""
     modules = [routed[clip.id][0] for clip in clips]
     random.Random(seed).shuffle(modules)
     result = dict(routed)
     for module in sorted(set(modules)):
         moved = [clip for clip, dealt in zip(clips, modules, strict=True) if routed[clip.id][0] != dealt == module]
-        result |= captioned(source, moved, Routing(module)) if moved else {}
+        result |= captioned(model, moved, Routing(module)) if moved else {}
     return result
 
 
 def run_untrained(manifest: Path, results: Path, split: str) -> None:
     if not (result := results / f"{split}-untrained.json").exists():
-        captions = captioned(find_source(None, Loading()), clips_of(manifest, split), Routing())
+        captions = captioned(find_model(None, Loading()), clips_of(manifest, split), Routing())
         write_text(result, json.dumps(captions) + "\n")
 
 
@@ -73,17 +73,17 @@ def run_row(manifest: Path, work: Path, results: Path, name: str, seed: int, spl
         return
     (method, settings), out = ROWS[name], work / f"{name}-seed{seed}"
     train(Request(out, manifest, "smolvlm", method, "tiny", seed, resume=True, settings=COMMON | settings))
-    source, clips = RunSource(open_run(out)), clips_of(manifest, split)
+    model, clips = RunModel(open_run(out)), clips_of(manifest, split)
     if not own.exists():
-        write_text(own, json.dumps(captioned(source, clips, ROUTED.get(name, Routing()))) + "\n")
+        write_text(own, json.dumps(captioned(model, clips, ROUTED.get(name, Routing()))) + "\n")
     if name in ROUTED:
-        write_text(control, json.dumps(routed_at_random(source, clips, json.loads(own.read_bytes()), seed)) + "\n")
+        write_text(control, json.dumps(routed_at_random(model, clips, json.loads(own.read_bytes()), seed)) + "\n")
 
 
 def run_one_module(manifest: Path, run: Path, result: Path, module: str, split: str) -> None:
     """Without routing, which tells a weak module from a weak router."""
     if not result.exists():
-        captions = captioned(RunSource(open_run(run)), clips_of(manifest, split), Routing(module))
+        captions = captioned(RunModel(open_run(run)), clips_of(manifest, split), Routing(module))
         write_text(result, json.dumps(captions) + "\n")
 
 

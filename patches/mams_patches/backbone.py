@@ -1,7 +1,6 @@
 """What the commands need from a backbone. Each has a `BACKBONE` in `mams_patches.NAME.backbone`."""
 
 import importlib
-import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -11,16 +10,16 @@ from typing import Any, Generic, Literal, TypeVar, cast
 
 import numpy as np
 
-import mams_patches
 from mams_core import MamsConfig
 from mams_patches.data.manifest import Clip
 from mams_patches.data.video import write_video
 from mams_patches.errors import UserError
 from mams_patches.hooks import require_extra
-from mams_patches.models.captioner import TrainedCaptioner
+from mams_patches.models.captioner import Captioner
 from mams_patches.models.options import Loading
 from mams_patches.models.text import UpstreamText
 from mams_patches.models.weights import load_exactly
+from mams_patches.models.writer import packages_with
 from mams_patches.scoring.corpus import Tokenizer
 from mams_patches.training.clip_reader import ClipReader
 from mams_patches.training.run import Run, verify, verify_word_count
@@ -66,7 +65,7 @@ class Backbone(ABC, Generic[SettingsT]):
         """Train on `clips`, on this rank. `run.weights`, if any, is a file or folder, or else a hub name."""
 
     @abstractmethod
-    def open(self, run: Run, checkout: Path | None) -> AbstractContextManager[TrainedCaptioner]:
+    def open(self, run: Run, checkout: Path | None) -> AbstractContextManager[Captioner]:
         """Build the run's model on this rank's device. The caller loads its weights."""
 
     def settings(self, run: Run) -> SettingsT:
@@ -153,7 +152,7 @@ class UpstreamBackbone(Backbone[SettingsT]):
         """`settings` with whatever a captioning checkpoint in upstream's format decides."""
         return settings
 
-    def load_upstream_weights(self, captioner: TrainedCaptioner, settings: SettingsT, weights: Path) -> None:
+    def load_upstream_weights(self, captioner: Captioner, settings: SettingsT, weights: Path) -> None:
         """Load such a checkpoint into the model, accounting for every tensor."""
         load_exactly(captioner.model, weights)
 
@@ -162,13 +161,6 @@ class UpstreamBackbone(Backbone[SettingsT]):
     ) -> SettingsT:
         self.upstream_text(settings).prepare(captions, assets, is_benchmark=settings.dataset is not None)
         return settings
-
-
-def packages_with(module: str) -> list[str]:
-    """The backbones that have a `backbone` module, to be trained, or a `pretrained` one."""
-    packages = pkgutil.iter_modules(mams_patches.__path__)
-    root = Path(mams_patches.__file__).parent
-    return [each.name for each in packages if (root / each.name / f"{module}.py").is_file()]
 
 
 def describe_backbone(name: str) -> Backbone[Any]:

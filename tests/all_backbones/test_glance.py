@@ -4,10 +4,9 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
+from mams.trained import RunModel
 from mams_patches.data.manifest import read_manifest
-from mams_patches.models.captioning import predict
 from mams_patches.models.precision import computing_in
-from mams_patches.sources import RunSource
 from mams_tools.bench.meters import flop_counter
 from support.runs import train, weights_of
 
@@ -27,7 +26,7 @@ def clips(manifest):
 
 @pytest.fixture(scope="module")
 def opened(run):
-    with RunSource(run).open() as captioner:
+    with RunModel(run).open() as captioner:
         captioner.model.eval().requires_grad_(False)
         yield captioner
 
@@ -67,11 +66,11 @@ def test_the_small_modules_tokens_depend_on_its_frames_alone(captioner, clips, f
 
 
 def test_a_mixed_batch_is_captioned_as_its_videos_are_alone_by_either_decoder(captioner, clips):
-    coverages = sorted(row["score"] for row in predict(captioner, clips))
+    coverages = sorted(row["score"] for row in captioner.predict(clips))
     captioner.mams.configure_inference(coverage=(coverages[1] + coverages[2]) / 2)
 
     def results(batches):
-        return [(row["module"], row["frames"], row["caption"]) for each in batches for row in predict(captioner, each)]
+        return [(row["module"], row["frames"], row["caption"]) for each in batches for row in captioner.predict(each)]
 
     together = results([clips])
     assert sorted(module for module, _, _ in together) == ["large", "large", "small", "small"]
@@ -82,7 +81,7 @@ def test_a_mixed_batch_is_captioned_as_its_videos_are_alone_by_either_decoder(ca
 
 def test_the_control_draws_as_many_frames_at_random(captioner, clips):
     captioner.mams.config = captioner.mams.config.updated(random_frames=True, module="small")
-    drawn = [tuple(row["frames"]) for row in predict(captioner, clips[:1] * 6)]
+    drawn = [tuple(row["frames"]) for row in captioner.predict(clips[:1] * 6)]
     assert len(set(drawn)) > 1
     assert len({len(frames) for frames in drawn}) == 1
 

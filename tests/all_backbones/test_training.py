@@ -13,6 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch.utils.data import DataLoader
 
 import mams
+from mams.trained import RunModel
 from mams_core import Mams
 from mams_core.routing import thresholds_for_share
 from mams_patches.backbone import load_backbone
@@ -21,13 +22,12 @@ from mams_patches.data.video import read_frames
 from mams_patches.errors import UserError
 from mams_patches.hooks import Hooks
 from mams_patches.models.calibration import calibrate
-from mams_patches.models.captioning import predict
 from mams_patches.models.options import Loading
 from mams_patches.models.weights import load_exactly
-from mams_patches.sources import RunSource, checkout_for
 from mams_patches.training.checkpoints import chosen_checkpoint
 from mams_patches.training.run import open_run
 from mams_patches.training.run_trainer import RunTrainer
+from mams_patches.upstream.patched_copy import checkout_for
 from mams_tools.bench.meters import flop_counter
 from mams_tools.bench.random_weights import run_bench
 from mams_tools.export.folder import export
@@ -134,10 +134,10 @@ def test_files_are_captioned_by_the_module_that_is_asked_for(run, manifest):
 
 def test_route_and_caption_do_not_depend_on_the_batch(captioner, manifest):
     clips = read_manifest(manifest)[:16]
-    together = predict(captioner, clips)
+    together = captioner.predict(clips)
     assert {row["module"] for row in together} == {"small", "large"}
     for clip, row in list(zip(clips, together, strict=True))[::3]:
-        (alone,) = predict(captioner, [clip])
+        (alone,) = captioner.predict([clip])
         assert all(alone[key] == row[key] for key in ("caption", "module", "frames"))
 
 
@@ -151,7 +151,7 @@ def test_the_log_follows_the_schedule_and_the_gradient(run):
 
 def test_thresholds_from_one_precision_hold_in_another(run, manifest):
     clips = read_manifest(manifest)[:16]
-    with RunSource(run, Loading(precision="bf16")).open() as captioner:
+    with RunModel(run, Loading(precision="bf16")).open() as captioner:
         exact = captioner.mams.calibration.values
         calibrate(captioner, clips, 16)
         rough = captioner.mams.calibration.values
@@ -176,12 +176,12 @@ def test_workers_read_clips_side_by_side_where_processes_are_spawned(micro, run,
     if micro.data == "features":
         pytest.skip("it reads no video")
     clips, two_at_once = read_manifest(manifest)[:6], threading.Barrier(2, timeout=20)
-    with RunSource(run).open() as captioner:
-        expected = predict(captioner, clips)
-    with RunSource(replace(run, settings=run.settings | {"workers": 2, "eval_batch_size": 3})).open() as captioner:
+    with RunModel(run).open() as captioner:
+        expected = captioner.predict(clips)
+    with RunModel(replace(run, settings=run.settings | {"workers": 2, "eval_batch_size": 3})).open() as captioner:
         read = captioner.read
         captioner.read = lambda clip: (two_at_once.wait(), read(clip))[1]
-        found = predict(captioner, clips)
+        found = captioner.predict(clips)
     assert [(row["caption"], row["frames"]) for row in found] == [(row["caption"], row["frames"]) for row in expected]
 
 

@@ -57,9 +57,9 @@ def test_their_sidecars_are_prepared_again(command):
 
 
 @pytest.mark.parametrize("where", [("--out", "clips/walk.1/out.jsonl"), ("--sidecar", "txt")])
-def test_overwrite_notices_a_replaced_frame_and_no_other_file(command, where):
+def test_a_replaced_frame_is_noticed_and_no_other_file(command, where):
     def captioned():
-        return len(json.loads(command("caption", RUN, "clips/walk.1", *where, "--overwrite", "--json"))["captions"])
+        return len(json.loads(command("caption", RUN, "clips/walk.1", *where, "--json"))["captions"])
 
     assert captioned() == 1
     Path("clips/walk.1/notes.md").touch()

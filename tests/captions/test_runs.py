@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from mams_tools.captions.report import Report
+from mams_tools.caption import Report
 from support.backbones import checkout_or_skip
 from support.commands import refusal
 
@@ -29,7 +29,7 @@ def test_each_row_is_in_the_file_when_it_is_shown_and_no_frame_is_cached(command
     monkeypatch.setattr(Report, "add", lambda *_: counts.append(out.read_text().count("\n")))
     given = (*files[:3], bad, files[3])
     assert "bad" in refusal(command, "caption", RELEASE / "runs" / name, *given, "--out", out.name)
-    assert counts == [1, 2, 3, 4]
+    assert counts == [1, 2, 3, 3, 4]
     recorded = (RELEASE / "runs" / name / "predictions" / "test.jsonl").read_text()
     ours, expected = (
         [json.loads(line)["caption"] for line in text.splitlines()] for text in (out.read_text(), recorded)

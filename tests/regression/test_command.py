@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from mams_patches import ranks
-from mams_patches.backbone import packages_with
 from mams_patches.errors import UserError
+from mams_patches.models.writer import packages_with
 from mams_patches.training import engines
 from mams_patches.training.engines.native import TorchEngine
 from mams_patches.training.settings import EngineSettings

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from mams_patches.backbone import load_backbone
-from mams_patches.sources import checkout_for
 from mams_patches.univl.backbone import SCRIPT
+from mams_patches.upstream.patched_copy import checkout_for
 from mams_patches.upstream.script import loaded_script
 from mams_tools.reproduce.catalog import catalog
 from support import runs

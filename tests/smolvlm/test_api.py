@@ -58,7 +58,7 @@ def test_the_videos_before_a_bad_one_keep_their_captions(model, videos, tmp_path
 
 
 def test_a_call_inside_a_stream_leaves_the_streams_options_alone(model, videos, monkeypatch):
-    monkeypatch.setattr(model._source.captioner, "least_batch", 1)
+    monkeypatch.setattr(model.writer, "batch_size", 1)
     expected, found = model.caption(videos.values(), max_tokens=2, budget=2), []
     for caption in model.stream(videos.values(), max_tokens=2, budget=2):
         found.append(caption)
@@ -85,11 +85,11 @@ def test_a_tilde_that_no_shell_expanded_is_the_home_folder(model, videos, monkey
 def test_a_partly_cached_model_is_completed(folder, tmp_path, monkeypatch):
     partly = shutil.copytree(folder, tmp_path / "cached", ignore=shutil.ignore_patterns("tokenizer*"))
     monkeypatch.setattr(hub, "snapshot_download", lambda name, **how: partly if "local_files_only" in how else folder)
-    assert mams.load("someone/small-model", glance="thumbnail")._source.folder() == folder
+    assert mams.load("someone/small-model", glance="thumbnail").writer.folder() == folder
 
 
 def test_a_rare_module_does_not_hold_back_the_first_caption(model, videos, tmp_path, monkeypatch):
-    monkeypatch.setattr(model._source.captioner, "least_batch", 2)
+    monkeypatch.setattr(model.writer, "batch_size", 2)
     last = shutil.copy(videos["still"], tmp_path / "last.mkv")
     stream = model.stream([videos["busy"], *[videos["still"]] * 12, last], max_tokens=1)
     assert next(stream).module == "large"

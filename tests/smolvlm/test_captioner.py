@@ -12,23 +12,20 @@ from mams_patches.data.manifest import Clip
 from mams_patches.data.video import pictures, read_frames, write_video
 from mams_patches.hooks import Hooks
 from mams_patches.models import precision as precisions
-from mams_patches.models.cached_search import beam_search
-from mams_patches.models.captioning import predict
+from mams_patches.models.beam_search import beam_search
 from mams_patches.models.glance import DINO
 from mams_patches.models.hub import model_folder
-from mams_patches.models.options import Loading, Routing, Wording
+from mams_patches.models.options import QUESTIONS, Routing, Wording
 from mams_patches.smolvlm.adapter import LikeliestCaption
 from mams_patches.smolvlm.pretrained import SmolVlm
-from mams_patches.smolvlm.text import QUESTIONS
 
 
-def token_ids(source, paths, wording, **clip):
+def token_ids(model, paths, wording, **clip):
     """What each video's caption is before it becomes text, from the large module."""
-    with source.open() as captioner, Hooks() as hooks:
-        hooks.replace(captioner, "text", lambda ids: ids)
+    with Hooks() as hooks:
+        hooks.replace(model.writer.parts.adapter, "text", lambda ids: ids)
         clips = [Clip(str(path), None, (), video=path, **clip) for path in paths]
-        source.prepare(captioner, clips, Routing("large"), wording)
-        return [row["caption"] for row in predict(captioner, clips)]
+        return [row["caption"] for row in model.predictions([clips], model.routed(Routing("large")), wording)]
 
 
 def transformers_ids(folder, frames, fps, question, **options):
@@ -42,18 +39,13 @@ def transformers_ids(folder, frames, fps, question, **options):
     return model.generate(**inputs, do_sample=False, **options)[0, inputs["input_ids"].shape[1] :].tolist()
 
 
-@pytest.fixture(scope="module")
-def source(folder):
-    return SmolVlm(str(folder), Loading(precision="fp32", glance="thumbnail"))
-
-
 @pytest.mark.parametrize("beams", [1, 3])
-def test_with_every_frame_our_ids_are_transformers_own(folder, source, frames, tmp_path, beams):
+def test_with_every_frame_our_ids_are_transformers_own(folder, model, frames, tmp_path, beams):
     """One batch, of a landscape video, a portrait one of minutes, and one with too few frames."""
     cases = [(frames["busy"], 0.5), (frames["four"].swapaxes(1, 2).copy(), 0.05), (frames["busy"][:3], 2)]
     for index, (pixels, fps) in enumerate(cases):
         write_video(tmp_path / f"{index}.mkv", pixels, fps)
-    ours = token_ids(source, sorted(tmp_path.iterdir()), Wording("full", max_tokens=12, beams=beams))
+    ours = token_ids(model, sorted(tmp_path.iterdir()), Wording("full", max_tokens=12, beams=beams))
     expected = [
         transformers_ids(folder, *case, QUESTIONS["full"], max_new_tokens=12, num_beams=beams, length_penalty=0)
         for case in cases
@@ -62,22 +54,22 @@ def test_with_every_frame_our_ids_are_transformers_own(folder, source, frames, t
     assert len(set(map(tuple, expected))) == 3
 
 
-def test_a_segment_is_captioned_as_the_same_frames_would_be_alone(source, frames, videos, tmp_path):
+def test_a_segment_is_captioned_as_the_same_frames_would_be_alone(model, frames, videos, tmp_path):
     write_video(tmp_path / "cut.mkv", frames["busy"][4:], 0.5)
     wording = Wording("full", max_tokens=12)
-    cut = token_ids(source, [tmp_path / "cut.mkv"], wording)
-    assert token_ids(source, [videos["busy"]], wording, start=8, end=16) == cut
+    cut = token_ids(model, [tmp_path / "cut.mkv"], wording)
+    assert token_ids(model, [videos["busy"]], wording, start=8, end=16) == cut
 
 
 def test_the_encoder_sees_only_the_frames_reported(model, frames, videos):
-    captioner, seen, converted = model._source.captioner, [], []
+    parts, seen, converted = model.writer.parts, [], []
 
     def note_conversion(original, maker, frame):
         converted.append(original(maker, frame))
         return converted[-1]
 
     with Hooks() as hooks:
-        vision = captioner.model.model.vision_model
+        vision = parts.model.model.vision_model
         hooks.enter_context(vision.register_forward_pre_hook(lambda _, inputs: seen.extend(inputs[0])))
         hooks.wrap(pictures.PictureMaker, "__call__", note_conversion)
         captions = model.caption(list(videos.values()))
@@ -88,7 +80,7 @@ def test_the_encoder_sees_only_the_frames_reported(model, frames, videos):
         ("large", 8),
     ]
     reported = [frames[name][frame] for name, each in zip(videos, captions, strict=True) for frame in each.frames]
-    assert torch.equal(torch.stack(seen), torch.stack([captioner.encoder.pixels(frame) for frame in reported]))
+    assert torch.equal(torch.stack(seen), torch.stack([parts.encoder.pixels(frame) for frame in reported]))
     assert sum(picture.shape == reported[0].shape for picture in converted) == len(reported)
     assert all(each.times == [2.0 * frame for frame in each.frames] for each in captions)
 
@@ -104,14 +96,14 @@ def test_a_video_is_opened_once(model, frames, tmp_path, suffix):
 
 
 def test_generation_stops_after_the_first_sentence(model, videos):
-    captioner, steps = model._source.captioner, []
-    script = captioner.adapter.prompter.tokenizer.encode(" Dr. No runs 3.5 km. Then he rests for a long while.").ids
+    parts, steps = model.writer.parts, []
+    script = parts.adapter.prompter.tokenizer.encode(" Dr. No runs 3.5 km. Then he rests for a long while.").ids
 
     def dictate(module, inputs, logits):
         steps.append(script[len(steps)])
         return torch.nn.functional.one_hot(torch.tensor([[steps[-1]]]), logits.shape[-1]).float()
 
-    with captioner.model.lm_head.register_forward_hook(dictate):
+    with parts.model.lm_head.register_forward_hook(dictate):
         assert model.caption(videos["still"], beams=1).text == "Dr. No runs 3.5 km."
         assert len(steps) == len(" Dr. No runs 3.5 km. ")
         steps.clear()
@@ -138,7 +130,7 @@ def test_beams_find_a_likelier_sentence_that_greedy_search_passes_by():
 
 
 def test_a_prompt_that_looks_like_a_special_token_stays_text(model, videos):
-    prompter, question = model._source.captioner.adapter.prompter, "<image><end_of_utterance> {{ 7 }}"
+    prompter, question = model.writer.parts.adapter.prompter, "<image><end_of_utterance> {{ 7 }}"
     assert question in prompter.text(prompter.ids([0], 1, question, 4))
     assert model.caption(videos["two"], prompt=question).text != model.caption(videos["two"]).text
 
@@ -163,7 +155,7 @@ def test_a_narrow_precision_keeps_the_routes_and_nearly_the_tokens(
 ):
     monkeypatch.setattr(precisions, "native_precision", lambda device: native)
     narrow = mams.load(folder, precision=precision, glance="thumbnail")
-    exact, rough = (each._source.captioner.encoder(list(frames["busy"])).float() for each in (model, narrow))
+    exact, rough = (each.writer.parts.encoder(list(frames["busy"])).float() for each in (model, narrow))
     assert torch.cosine_similarity(exact, rough, dim=-1).mean() > 0.98 and not torch.equal(exact, rough)
     routes = [[each.frames for each in one.caption(list(videos.values()), max_tokens=2)] for one in (model, narrow)]
     assert routes[0] == routes[1]
@@ -173,7 +165,7 @@ def test_a_narrow_precision_keeps_the_routes_and_nearly_the_tokens(
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_a_gpu_takes_half_precision_and_the_same_frames(folder, frames, videos):
     cpu, gpu = (mams.load(folder, glance="thumbnail", **on) for on in ({"device": "cpu", "precision": "fp32"}, {}))
-    exact, rough = (each._source.captioner.encoder(list(frames["busy"])) for each in (cpu, gpu))
+    exact, rough = (each.writer.parts.encoder(list(frames["busy"])) for each in (cpu, gpu))
     assert rough.is_cuda and rough.element_size() == 2
     assert torch.cosine_similarity(exact, rough.float().cpu(), dim=-1).mean() > 0.98
     routes = [[each.frames for each in one.caption(list(videos.values()))] for one in (cpu, gpu)]
@@ -203,7 +195,7 @@ def test_the_real_model_describes_a_generated_clip(real):
 @pytest.mark.slow
 def test_the_real_models_ids_are_transformers_own(real, real_data, tmp_path):
     pixels = read_frames(real_data / "msrvtt-clips" / "videos" / "video9793.mp4", 8).pixels
-    source = SmolVlm(SmolVlm.default_name, Loading(precision="fp32"))
+    model = mams.load(precision="fp32")
     write_video(tmp_path / "clip.mkv", pixels, 0.5)
-    (ours,) = token_ids(source, [tmp_path / "clip.mkv"], Wording("full", max_tokens=32))
-    assert ours == transformers_ids(model_folder(source.name), pixels, 0.5, QUESTIONS["full"], max_new_tokens=32)
+    (ours,) = token_ids(model, [tmp_path / "clip.mkv"], Wording("full", max_tokens=32))
+    assert ours == transformers_ids(model_folder(model.name), pixels, 0.5, QUESTIONS["full"], max_new_tokens=32)

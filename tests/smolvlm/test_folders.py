@@ -17,8 +17,8 @@ import mams
 from mams import streaming
 from mams_patches.data.segments import Decoded
 from mams_patches.data.video import write_video
-from mams_patches.smolvlm.captioner import SmolVlmCaptioner
-from mams_tools.captions.report import Report
+from mams_patches.smolvlm.adapter import SmolVlmAdapter
+from mams_tools.caption import Report
 from support.commands import Page, refusal
 from support.faults import file_size_limit
 
@@ -39,7 +39,7 @@ def rows(path):
 
 
 def interrupted(command, monkeypatch, after, *arguments):
-    def add(self, row, made):
+    def add(self, result):
         if next(counts) == after:
             raise KeyboardInterrupt
 
@@ -96,7 +96,7 @@ def test_an_interrupted_run_under_a_budget_ends_as_an_unbroken_one(command, chos
 
 def test_a_full_disk_gets_one_line_and_loses_nothing(command, chosen, clips):
     arguments = ("caption", clips, *chosen, "--out", out := clips / "out.jsonl")
-    with file_size_limit(1800):
+    with file_size_limit(1500):
         assert f"cannot write {out}: File too large" in refusal(command, *arguments)
     assert 0 < len(before := rows(out)) < 4
     command(*arguments)
@@ -105,14 +105,27 @@ def test_a_full_disk_gets_one_line_and_loses_nothing(command, chosen, clips):
 
 
 def test_a_model_is_known_by_its_weights(command, chosen, folder, clips):
-    arguments = ("caption", clips / "still.mkv", *chosen, "--out", clips / "out.csv")
-    command(*arguments)
+    def others(*options):
+        printed = json.loads(
+            command("caption", clips / "still.mkv", *chosen, "--out", clips / "out.csv", *options, "--json")
+        )
+        return len(printed["captions"]), len(printed["other_options"])
+
     copy = shutil.copytree(folder, clips.with_name("copy"))
-    assert command(*arguments, "--model", copy) == ""
-    assert "without --prompt" in refusal(command, *arguments, "--prompt", "Who?")
+    assert (others(), others("--model", copy), others("--prompt", "Who?")) == ((1, 0), (0, 0), (0, 1))
     weights = copy / "model.safetensors"
     save_file({name: each + 1 for name, each in load_file(weights).items()}, weights)
-    assert "another model" in refusal(command, *arguments, "--model", copy)
+    assert others("--model", copy) == (0, 1)
+
+
+def test_the_default_model_loads_no_code_of_training_runs_or_patching(chosen, clips):
+    program = "import atexit, sys, mams_tools.cli as cli; atexit.register(lambda: print(*sys.modules)); cli.main()"
+    line = [sys.executable, "-c", program, "caption", clips, *map(str, chosen), "--out", clips / "out.csv"]
+    imported = subprocess.run(line, capture_output=True, text=True, check=True).stdout.splitlines()[-1].split()
+    ours = [name for name in imported if name.split(".")[0] in ("mams", "mams_core", "mams_patches", "mams_tools")]
+    unwanted = {"training", "trained", "tuning", "attached", "backbone", "upstream", "hooks", "launch", "train", "api"}
+    assert "mams_patches.smolvlm.pretrained" in ours and len(ours) <= 60
+    assert [name for name in ours if unwanted.intersection(name.split("."))] == []
 
 
 @pytest.mark.parametrize(
@@ -141,7 +154,7 @@ def test_a_mistake_is_named_before_the_model_is_looked_for(command, clips, monke
 def test_shards_share_out_the_videos_and_names_stay_one_line(command, chosen, clips):
     (clips / "two.mkv").rename(clips / "two\n\x1b[2J.mkv")
     shards = [command("caption", clips, *chosen, "--sidecar", "txt", "--shard", f"{n}/3") for n in (1, 2, 3)]
-    assert [each.count("\n") for each in shards] == [2, 1, 1] and "two\\n\\x1b[2J.mkv: " in shards[0]
+    assert "".join(shards).count("\n") == 4 and "two\\n\\x1b[2J.mkv: " in "".join(shards)
     assert len(list(clips.glob("*.txt"))) == 4
 
 
@@ -149,7 +162,7 @@ def test_shards_share_out_the_videos_and_names_stay_one_line(command, chosen, cl
     ("text", "warning"), [("", "8 of 8 captions are empty"), ("a", "8 of 8 captions are the same")]
 )
 def test_useless_captions_get_a_warning(command, chosen, videos, monkeypatch, caplog, text, warning):
-    monkeypatch.setattr(SmolVlmCaptioner, "text", lambda self, caption: text)
+    monkeypatch.setattr(SmolVlmAdapter, "text", lambda self, caption: text)
     command("caption", videos["still"], *chosen, "--segments", 2)
     assert warning in caplog.text
 

@@ -136,7 +136,7 @@ def test_the_example_trains_and_resumes(folder, videos, tmp_path, capsys):
     main = runpy.run_path(str(EXAMPLE))["main"]
     for epochs in (1, 2):
         main(tmp_path / "data.jsonl", tmp_path / "out", str(folder), "thumbnail", epochs)
-    assert capsys.readouterr().out.count(" module, frames [") == 2
+    assert capsys.readouterr().out.count(" module, frame") == 2
     history = json.loads((tmp_path / "out" / "checkpoint-2" / "trainer_state.json").read_text())["log_history"]
     assert history[0]["router_loss"] > 0
     assert [entry["step"] for entry in history if "eval_small_share" in entry] == [1, 2]

@@ -10,6 +10,7 @@ import transformers
 from huggingface_hub import constants
 
 import mams
+from mams.trained import RunModel
 from mams_core import Batch
 from mams_patches import ranks
 from mams_patches.data.manifest import Clip, write_manifest
@@ -21,7 +22,6 @@ from mams_patches.smolvlm import videos as reading
 from mams_patches.smolvlm.adapter import packed
 from mams_patches.smolvlm.model import FrameEncoder
 from mams_patches.smolvlm.tuning import attention
-from mams_patches.sources import RunSource
 from mams_patches.training.checkpoints import chosen_checkpoint
 from mams_patches.training.run_trainer import RunTrainer
 from mams_tools.export.folder import export
@@ -94,7 +94,7 @@ def learnt(folder, data, tmp_path_factory):
 
 @pytest.fixture
 def captioner(learnt):
-    with RunSource(learnt).open() as opened, torch.no_grad():
+    with RunModel(learnt).open() as opened, torch.no_grad():
         yield opened
 
 
@@ -113,7 +113,7 @@ def test_a_run_stores_an_adapter_for_each_module_and_nothing_frozen(train, metho
     assert any(name.startswith("mams.small.0.") for name in stored) == (method in ("mams", "mams-adaptive"))
     assert all(each.any() for each in stored.values())  # Half of them start at zero.
     assert runs.evaluate(run, metrics=["rouge_l"], tokenizer="python")["videos"] == 4
-    with RunSource(run).open() as opened:
+    with RunModel(run).open() as opened:
         *small, large = (each.language.layers[0].mlp.up_proj.weight for each in opened.generators())
         assert all(each is large for each in small)
 
@@ -149,7 +149,7 @@ def test_attention_in_blocks_is_torch_s(cached):
 
 def test_a_run_trains_and_captions_in_bf16(learnt, train, videos):
     further = train(weights=learnt.folder, precision="bf16", steps=2, learning_rate=1e-6, lora_rank=16)
-    with RunSource(further, Loading(precision="bf16")).open() as opened:
+    with RunModel(further, Loading(precision="bf16")).open() as opened:
         assert {each.dtype for each in opened.adapter.large.parameters()} == {torch.bfloat16}
         assert {each.dtype for each in opened.adapter.large.buffers()} == {torch.float32}
     assert mams.load(further.folder, precision="bf16").caption(videos["busy"]).text == CAPTIONS["busy"]

@@ -10,9 +10,9 @@ import filelock
 import pytest
 import torch
 
+from mams.trained import RunModel
 from mams_patches.hooks import Hooks
 from mams_patches.models.weights import read_weights
-from mams_patches.sources import RunSource
 from mams_patches.training.checkpoints import chosen_checkpoint
 from mams_patches.training.run import open_run
 from mams_patches.training.run_trainer import RunTrainer
@@ -55,7 +55,7 @@ def untrained(*arguments, **settings):
 
 
 def evaluate(run, *arguments, **options):
-    return evaluation.evaluate(RunSource(run), *arguments, **options)
+    return evaluation.evaluate(RunModel(run), *arguments, **options)
 
 
 def weights_of(run):

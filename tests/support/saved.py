@@ -4,14 +4,14 @@ import json
 from pathlib import Path
 
 import mams
+from mams.model import find_model
 from mams_patches.data.manifest import write_manifest
 from mams_patches.models.options import Loading
-from mams_patches.sources import find_source
 from mams_patches.upstream.saved import sidecar_of
 
 
 def source_of(checkpoint, checkout=None, **settings):
-    return find_source(str(checkpoint), Loading(checkout=checkout, settings=settings))
+    return find_model(str(checkpoint), Loading(checkout=checkout, settings=settings))
 
 
 def loaded_captions(checkpoint, checkout, files):

@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 from mams_core import MamsConfig
-from mams_patches.backbone import describe_backbone, packages_with
+from mams_patches.backbone import describe_backbone
+from mams_patches.models.writer import packages_with
 from mams_patches.training.settings import meanings
 from support import backbones
 from support.commands import refusal

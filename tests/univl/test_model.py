@@ -10,9 +10,9 @@ from mams_patches.backbone import load_backbone
 from mams_patches.data.manifest import read_manifest
 from mams_patches.hooks import Hooks
 from mams_patches.models.weights import load_exactly
-from mams_patches.sources import checkout_for
 from mams_patches.training.checkpoints import chosen_checkpoint
 from mams_patches.training.run_trainer import RunTrainer
+from mams_patches.upstream.patched_copy import checkout_for
 from support.backbones import micro
 from support.runs import train
 

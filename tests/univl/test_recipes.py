@@ -21,11 +21,11 @@ from mams_patches.backbone import load_backbone
 from mams_patches.data.manifest import read_manifest
 from mams_patches.errors import UserError
 from mams_patches.models.weights import read_weights
-from mams_patches.sources import checkout_for
 from mams_patches.univl import assets, data
 from mams_patches.univl.assets import bert_folder
 from mams_patches.univl.backbone import SCRIPT
 from mams_patches.univl.settings import UniVLSettings, recipe
+from mams_patches.upstream.patched_copy import checkout_for
 from mams_patches.upstream.patching import apply_series
 from mams_patches.upstream.saved import sidecar_of
 from mams_patches.upstream.script import loaded_script

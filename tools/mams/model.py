@@ -1,26 +1,40 @@
-"""A loaded model, and its captions."""
+"""A model is anything that captions. This has what all share, and finds the one that a name stands for."""
 
+import hashlib
+import itertools
+import json
 import logging
 import os
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack, overload
 
+import numpy as np
+from tqdm import tqdm
+
+from mams.captions.job import Job, Output, Sidecar, Summary
 from mams.inputs import Video, array_clip, file_clips, is_one_video
-from mams.results import Caption, Made, Skipped
-from mams_patches.data.manifest import Clip
-from mams_patches.data.segments import Cutting
-from mams_patches.data.video import is_frame_folder
+from mams.streaming import Caption, Made, Skipped, Task, results
+from mams_patches.data.manifest import Clip, without
+from mams_patches.data.segments import Cutting, Reel
+from mams_patches.data.video import Frames, Sample, is_frame_folder
 from mams_patches.errors import UserError, exit_status
-from mams_patches.models.options import Decoder, Detail, Loading, Precision, Routing, Wording
+from mams_patches.files import EXPORTED, RECORD, is_run
+from mams_patches.models.options import Decoder, Detail, Loading, Precision, Routing, Wording, changed
+from mams_patches.models.writer import Prediction, Writer, pretrained_writer
 
 if TYPE_CHECKING:
-    from mams_patches.models.source import Source
+    from mams_core import MamsConfig
 
 log = logging.getLogger(__name__)
+DEFAULT_BACKBONE = "smolvlm"
+Groups = Iterable[Sequence[Clip]]
+"""Clips that come a few at a time, so that nothing is kept of the earlier ones."""
+PathLike = str | os.PathLike[str]
 
 
 class Options(TypedDict, total=False):
@@ -42,14 +56,24 @@ class Options(TypedDict, total=False):
     fps: float
 
 
-class Model:
-    """`load` makes one. Use it from one thread at a time."""
+class Model(ABC):
+    """`load` makes one. Use it from one thread at a time.
 
-    def __init__(self, source: "Source") -> None:
-        self._source = source
+    `caption`, `stream` and `caption_to_files` are public. The commands use the rest.
+    """
+
+    name: str
+    loading: Loading
+    config: "MamsConfig | None"
+    """None for a baseline."""
+    reads: Literal["video", "features"] = "video"
+    stays_open = True
+    """If not, `open` builds the model anew, and takes over the working folder and stdout until its block ends."""
+    batch_size = 1
+    """How many clips it loads at once."""
 
     def __repr__(self) -> str:
-        return f"<mams.Model {self._source.name}: {self._source.describe()}>"
+        return f"<mams.Model {self.name}: {self.describe()}>"
 
     @overload
     def caption(self, videos: Video, /, **options: Unpack[Options]) -> Caption: ...  # type: ignore[overload-overlap]
@@ -70,18 +94,14 @@ class Model:
 
     def stream(self, videos: Video | Iterable[Video], /, **options: Unpack[Options]) -> Iterator[Caption]:
         """The same captions in the same order, each as soon as it is made."""
-        from mams.streaming import Task, results
-
-        for name in sorted(options.keys() - Options.__annotations__.keys()):
-            raise TypeError(f"unknown option {name!r}; choose from {', '.join(Options.__annotations__)}")
-        wording, routing, cutting = (_chosen(kind, options) for kind in (Wording, Routing, Cutting))
+        task = _task(options)
         with tempfile.TemporaryDirectory() as temporary, _as_user_errors():
-            self._source.routed(routing)
+            self.routed(task.routing)
             clips, arrays = _clips(videos, Path(temporary), options.get("fps", 1.0))
-            coming = results(self._source, Task(clips, wording, routing, cutting, options.get("skip_bad", False)))
+            coming = results(self, replace(task, videos=clips))
             skipped = 0
             # The caller's code must not run while upstream's script has the working folder and stdout.
-            for result in coming if self._source.stays_open else _afterwards(coming):
+            for result in coming if self.stays_open else _afterwards(coming):
                 if isinstance(result, Made):
                     yield replace(result.caption, video=None) if result.name in arrays else result.caption
                 else:
@@ -90,35 +110,169 @@ class Model:
             if skipped and skipped == len(clips):
                 raise UserError(f"none of the {skipped} videos can be read")
 
+    def caption_to_files(
+        self,
+        videos: PathLike | Iterable[PathLike],
+        /,
+        out: PathLike | None = None,
+        *,
+        sidecar: Sidecar | None = None,
+        overwrite: bool = False,
+        prefix: str | None = None,
+        shard: str | None = None,
+        **options: Unpack[Options],
+    ) -> Summary:
+        """As `mams caption` with `--out` or `--sidecar`. Videos that cannot be read are in the summary's `skipped`."""
+        output = Output(None if out is None else Path(out).expanduser(), sidecar, overwrite, prefix, shard)
+        if not output.kind:
+            raise UserError("give a file as out, or a kind of sidecar")
+        paths = [Path(path) for path in ([videos] if isinstance(videos, str | os.PathLike) else videos)]
+        task = _task({"segments": output.usual_segments, **options})
+        with _as_user_errors(), Job(paths, output, skip_bad=True) as job:
+            job.run(self, task)
+        job.require_a_readable_video()
+        return job.summary
+
+    @abstractmethod
+    def open(self) -> AbstractContextManager[Any]:
+        """Load the weights, unless that has been done."""
+
+    @abstractmethod
+    def predictions(
+        self, groups: Groups, config: "MamsConfig | None", wording: Wording, eager: bool = False
+    ) -> Iterator[Prediction]:
+        """In order, under a `config` from `configured`. With `eager`, the first come soon and none waits for long."""
+
+    @abstractmethod
+    def within_budget(self, config: "MamsConfig", groups: Groups, budget: float) -> "MamsConfig": ...
+
+    @abstractmethod
+    def decode(self, reel: Reel, clip: Clip) -> Frames | Sample:
+        """The clip's frames, in the form that `predictions` takes from a `Decoded` clip."""
+
+    @abstractmethod
+    def unreadable(self, clips: Sequence[Clip], skip_bad: bool) -> list[Clip]:
+        """The clips to leave out. Without `skip_bad` there are none, and a bad one is an error."""
+
+    @abstractmethod
+    def pictures(self, clip: Clip) -> np.ndarray | None:
+        """The frames that a prediction's `frames` count, for display; None where there are only features."""
+
+    @abstractmethod
+    def describe(self) -> str:
+        """A few words on the method and the model."""
+
+    def identity(self) -> dict[str, Any]:
+        """What caption files record of the model, by the options' names."""
+        from mams_patches.models.glance import DINO
+
+        settings, glance = self.loading.settings, self.loading.glance
+        return {
+            "set": json.dumps(settings, sort_keys=True) if settings else None,
+            "glance": None if glance is None or glance == DINO else fingerprint_of(glance),
+        }
+
+    def readable(self, clips: Sequence[Clip], skip_bad: bool) -> list[Clip]:
+        return without(self.unreadable(clips, skip_bad), clips)
+
+    def routed(self, routing: Routing) -> "MamsConfig | None":
+        """The configuration under `routing`, but for a budget's threshold, which depends on the videos."""
+        if not (given := changed(routing)):
+            return self.config
+        if self.config is None:
+            option = next(iter(given)).replace("_", "-")
+            raise UserError(f"{self.name} is a baseline and has one module; leave out --{option}")
+        if routing.budget is not None and self.config.router != "glance":
+            raise UserError(f"--budget needs the method mams-glance; for {self.name}, use --small-share")
+        module = self.config.module_names[-2] if routing.module == "small" else routing.module
+        return self.config.updated(module=module or "auto", inference_share=routing.small_share)
+
+    def configured(self, routing: Routing, budgeted: Groups) -> "MamsConfig | None":
+        """The same with that threshold. The `budgeted` clips are read only under a budget."""
+        config, groups = self.routed(routing), iter(budgeted)
+        if config is None or routing.budget is None or not (first := next(groups, None)):
+            return config
+        with tqdm(itertools.chain([first], groups), "glancing", leave=False, disable=None) as glanced:
+            return self.within_budget(config, glanced, routing.budget)
+
 
 def load(
-    name: str | os.PathLike[str] | None = None,
+    name: PathLike | Writer | None = None,
     *,
     device: str = "auto",
     precision: Precision = "auto",
-    glance: str | os.PathLike[str] | None = None,
-    checkout: str | os.PathLike[str] | None = None,
+    glance: PathLike | None = None,
+    checkout: PathLike | None = None,
     decoder: Decoder = "fast",
     settings: Mapping[str, Any] | None = None,
 ) -> Model:
-    """A hub name, a model's folder, a run or an upstream script's checkpoint; by default SmolVLM2-256M.
+    """A hub name, a model's folder, a run, an upstream script's checkpoint or a `Writer`; by default SmolVLM2-256M.
 
     The rest are as in `mams caption`, where `settings` is `--set`.
     """
-    from mams_patches.sources import find_source  # It imports torch, which takes seconds.
-
     folder, look = None if checkout is None else Path(checkout), None if glance is None else os.fspath(glance)
     loading = Loading(str(device), precision, look, folder, decoder, settings)
     with _as_user_errors():
-        source = find_source(None if name is None else os.path.expanduser(name), loading)  # noqa: PTH111
-        if source.stays_open:
-            with source.open():
+        model = find_model(name if name is None or isinstance(name, Writer) else os.fspath(name), loading)
+        if model.stays_open:
+            with model.open():
                 pass
-    return Model(source)
+    return model
 
 
-def _chosen(kind: Any, options: Options) -> Any:
-    return kind(**{each.name: options.get(each.name) for each in fields(kind)})
+def find_model(name: str | Writer | None, loading: Loading) -> Model:
+    """It has not loaded its weights yet."""
+    from mams.glancing import GlancingModel  # It imports torch, which takes seconds.
+
+    if isinstance(name, str):
+        name = os.path.expanduser(name)  # noqa: PTH111
+        # Upstream's commands may name a checkpoint by the folder that holds its model.bin.
+        if path := next(filter(os.path.isfile, (Path(name), Path(name, "model.bin"))), None):
+            from mams.trained import CheckpointModel
+
+            return CheckpointModel(path, loading)
+    if loading.settings:
+        raise UserError("only a checkpoint file of an upstream script takes settings; leave out --set")
+    if not isinstance(name, str):
+        return GlancingModel(name or pretrained_writer(DEFAULT_BACKBONE, None, loading), loading)
+    if is_run(Path(name)) or (kind := _type_of(name)) == EXPORTED:
+        from mams.trained import find_run
+
+        return find_run(name, loading)
+    return GlancingModel(pretrained_writer(kind, name, loading), loading)
+
+
+def _type_of(name: str) -> Any:
+    from mams_patches.models.hub import model_folder, read_model_json
+
+    if Path(name).exists() and not (Path(name) / "config.json").is_file():
+        raise UserError(
+            f"{name} is neither a run, which has a {RECORD}, nor a model's folder, with a config.json; "
+            "for a checkpoint of an upstream script, give its file"
+        )
+    return read_model_json(model_folder(name, needed=()) / "config.json").get("model_type")
+
+
+def fingerprint_of(model: str | Path) -> str:
+    """A model is known by its weights, since it may be moved, or trained further. A hub name stands for itself."""
+    if not (files := [Path(model)] if Path(model).is_file() else sorted(Path(model).glob("*.safetensors"))):
+        return str(model)
+    digest = hashlib.sha256()
+    for path in files:
+        with path.open("rb") as file:
+            hashlib.file_digest(file, lambda: digest)
+    return f"sha256:{digest.hexdigest()[:32]}"
+
+
+def _task(options: Options) -> Task:
+    """Without its videos."""
+    for name in sorted(options.keys() - Options.__annotations__.keys()):
+        raise TypeError(f"unknown option {name!r}; choose from {', '.join(Options.__annotations__)}")
+
+    def chosen(kind: Any) -> Any:
+        return kind(**{each.name: options.get(each.name) for each in fields(kind)})
+
+    return Task((), chosen(Wording), chosen(Routing), chosen(Cutting), options.get("skip_bad", False))
 
 
 def _afterwards(coming: Iterator[Made | Skipped]) -> Iterator[Made | Skipped]:

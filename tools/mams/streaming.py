@@ -4,22 +4,76 @@ import itertools
 import logging
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from mams.results import Caption, Made, Skipped
 from mams_patches.data.manifest import Clip
 from mams_patches.data.prefetch import prefetched
 from mams_patches.data.segments import Cutting, Decoded, Span, held, open_reel
 from mams_patches.data.video import Sample
 from mams_patches.errors import UserError
-from mams_patches.models.captioner import Captioner
-from mams_patches.models.captioning import predictions
 from mams_patches.models.options import Routing, Wording
-from mams_patches.models.source import Source
+
+if TYPE_CHECKING:
+    from mams.model import Model
 
 log = logging.getLogger(__name__)
 _LONG = 120  # seconds, which one sentence can hardly describe
+
+
+@dataclass(frozen=True)
+class Caption:
+    text: str
+    video: Path | None
+    """None for an array."""
+    module: str
+    frames: list[int]
+    """The frames that were read, counted from 0 among those that were sampled."""
+    times: list[float] | None
+    """When they appear, in seconds. None for a model that reads features."""
+    significance: list[float] | None
+    """A score for each sampled frame. Like the next two, it is None for a baseline."""
+    score: float | None = None
+    threshold: float | None = None
+    start: float | None = None
+    """Where a segment starts, in seconds. Like `end`, it is None for a whole video."""
+    end: float | None = None
+
+    def __str__(self) -> str:
+        return self.text
+
+
+@dataclass(frozen=True)
+class Made:
+    """A caption, and how far it takes its video."""
+
+    name: str
+    caption: Caption
+    span: Span | None
+    """A whole video has one too, but features have none."""
+    progress: float
+    """The share of the video that is captioned with it; exactly 1 with the last segment."""
+
+    def values(self, prefix: str | None, video: str | None = None) -> dict[str, Any]:
+        """As `--json` prints it. `video` is another name for the video."""
+        row = asdict(self.caption) | {"video": (name := video or self.name)}
+        text = row.pop("text")
+        if row["score"] is None:
+            del row["score"], row["threshold"]
+        if row["start"] is None:
+            del row["start"], row["end"]
+        else:
+            name += f"#t={row['start']},{row['end']}"
+        return {"id": name, "caption": f"{prefix} {text}".strip() if prefix else text, **row}
+
+
+@dataclass(frozen=True)
+class Skipped:
+    """A video that cannot be read, or not to its end."""
+
+    name: str
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -43,60 +97,47 @@ class _Place:
     progress: float
 
 
-def results(source: Source, task: Task) -> Generator[Made | Skipped, None, None]:
+def results(model: "Model", task: Task) -> Generator[Made | Skipped, None, None]:
     """In order. Without `skip_bad`, a bad video is an error once those before it have their captions.
 
-    The source is open between two results.
+    The model is open between two results.
     """
     if not task.videos:
         return
-    with source.open() as captioner:
-        if task.routing.budget is None:
-            source.prepare_for(captioner, (), task.routing, task.wording)
-        else:
-            everything = replace(task, videos=task.budgeted or task.videos, reached={})
-            glanced = _Reader(source, captioner, everything, hints=False)
-            groups = glanced.groups()
-            if first := next(groups, None):
-                source.prepare_for(captioner, itertools.chain([first], groups), task.routing, task.wording)
-            del first
-        config = captioner.mams.config if captioner.mams else None
-        reader = _Reader(source, captioner, task, hints=task.cutting.segments is None)
-        for row in predictions(captioner, reader.groups(), eager=True):
+    with model.open():
+        everything = replace(task, videos=task.budgeted or task.videos, reached={})
+        config = model.configured(task.routing, _Reader(model, everything, hints=False).groups())
+        reader = _Reader(model, task, hints=task.cutting.segments is None)
+        for row in model.predictions(reader.groups(), config, task.wording, eager=True):
             while isinstance(place := reader.log.popleft(), Skipped):
                 yield place
             name, text = row.pop("id"), row.pop("caption")
             start, end = (None, None) if task.cutting.is_whole or place.span is None else place.span
             yield Made(name, Caption(text, Path(name), **row, start=start, end=end), place.span, place.progress)
-            # The caller may have captioned something else meanwhile, with other options.
-            captioner.word(task.wording)
-            if captioner.mams and config:
-                captioner.mams.config = config
         yield from (each for each in reader.log if isinstance(each, Skipped))
         if reader.failure is not None:
             raise reader.failure
 
 
 class _Reader:
-    """Finds a bad video before the captioner does, whose batch would be lost with it."""
+    """Finds a bad video before the model does, whose batch would be lost with it."""
 
-    def __init__(self, source: Source, captioner: Captioner, task: Task, hints: bool) -> None:
-        self._source, self._task, self._hints = source, task, hints
-        self._frames = captioner.adapter.slots * captioner.adapter.frames_per_slot
+    def __init__(self, model: "Model", task: Task, hints: bool) -> None:
+        self._model, self._task, self._hints = model, task, hints
         self.log: deque[_Place | Skipped] = deque()
         """An entry for each clip that was read, and for each video that was skipped."""
         self.failure: UserError | None = None
 
     def groups(self) -> Iterator[list[Clip]]:
         """They are read in a thread beside the model."""
-        return prefetched(_growing_groups(self._clips(), self._source.batch_size))
+        return prefetched(_growing_groups(self._clips(), self._model.batch_size))
 
     def _clips(self) -> Iterator[Clip]:
         for video in self._task.videos:
             try:
                 for clip, place in self._segments(video):
                     if not isinstance(clip, Decoded):
-                        self._source.unreadable([clip], skip_bad=False)
+                        self._model.unreadable([clip], skip_bad=False)
                     self.log.append(place)
                     yield clip
             except UserError as error:
@@ -120,8 +161,8 @@ class _Reader:
                 log.warning(hint, video.id, (last - first) / 60)
             for start, end in cutting.spans(reel, self._task.reached.get(video.id)):
                 clip = video if cutting.is_whole else replace(video, start=start, end=end)
-                if self._source.reads == "video":
-                    clip = Decoded(**vars(clip), frames=self._source.decode(reel, clip, self._frames))
+                if self._model.reads == "video":
+                    clip = Decoded(**vars(clip), frames=self._model.decode(reel, clip))
                 yield clip, _Place((start, end), (end - first) / (last - first))
 
 

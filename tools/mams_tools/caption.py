@@ -1,17 +1,30 @@
-"""`mams caption`."""
+"""`mams caption`, and what its user sees: lines or JSON, progress, and what deserves a warning."""
 
+import contextlib
+import logging
+import sys
+from collections import Counter
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, TextIO
 
 import typer
+from tqdm import tqdm
+from tqdm.contrib.logging import logging_redirect_tqdm
 
-from mams_patches.errors import UserError
+from mams.captions.formats import clock
+from mams.captions.job import Job, Output, Sidecar
+from mams.model import find_model
+from mams.streaming import Made, Skipped, Task
+from mams_patches.data.fields import quoted, some_of
+from mams_patches.errors import UserError, memory_cure, printable
 from mams_patches.models.options import Loading, Routing, Wording
 from mams_tools import options
-from mams_tools.captions.formats import FORMATS
-from mams_tools.captions.job import Job, run_job
-from mams_tools.captions.out_file import format_of
-from mams_tools.output import JsonFlag
+from mams_tools.output import JsonFlag, to_json
+
+log = logging.getLogger(__name__)
+_BAR = "captioning {percentage:3.0f}%|{bar}| {n:.1f}/{total} videos [{elapsed}, {remaining} left, {rate_fmt}]"
+_REMEMBERED = 1000  # distinct captions
+_MANY, _LARGE_SHARE = 5, 0.2  # of the same caption; it takes both to be worth a warning
 
 
 def caption(
@@ -22,8 +35,10 @@ def caption(
     out: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write a .jsonl, .csv, .srt or .vtt file, or go on with it.")
     ] = None,
-    sidecar: Annotated[Literal["txt", "srt", "vtt"] | None, typer.Option(help="Write beside each video.")] = None,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace existing captions.")] = False,
+    sidecar: Annotated[Sidecar | None, typer.Option(help="Write beside each video.")] = None,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Caption the given videos again. Your text is backed up.")
+    ] = False,
     prefix: Annotated[str | None, typer.Option(metavar="TEXT", help="Put this before each caption.")] = None,
     segments: options.SegmentsOption = None,
     start: options.StartOption = None,
@@ -52,22 +67,97 @@ def caption(
     name, given = options.model_and_videos(paths, model)
     if not given:
         raise UserError(f"{name} is a run; name the videos to caption after it")
-    written = format_of(out) if out else FORMATS[sidecar or "txt"]
-    if written.is_subtitles and segments is None:
-        segments = "scenes"
-    job = Job(
-        name,
-        given,
-        Loading(device, precision, glance, checkout, decoder, options.parse_assignments(assignments)),
-        Wording(detail, prompt, max_tokens, beams),
-        Routing(module, small_share, budget),
-        options.cutting_of(segments, start, end, min_length, max_length),
-        out=out,
-        sidecar=sidecar,
-        overwrite=overwrite,
-        prefix=prefix,
-        shard=shard,
-        nproc=nproc,
-        skip_bad=skip_bad,
-    )
-    run_job(job, as_json)
+    output = Output(out, sidecar, overwrite, prefix, shard)
+    loading = Loading(device, precision, glance, checkout, decoder, options.parse_assignments(assignments))
+    cutting = options.cutting_of(segments or output.usual_segments, start, end, min_length, max_length)
+    task = Task((), Wording(detail, prompt, max_tokens, beams), Routing(module, small_share, budget), cutting)
+    if nproc > 1 and ":" in device:
+        raise UserError("with --nproc each rank takes its own GPU; choose them with CUDA_VISIBLE_DEVICES")
+    with Job(given, output, skip_bad) as job:
+        report = Report(job, sys.stdout, as_json)
+        job.push(lambda kind, *_: report.close(finished=kind is None))
+        with (
+            contextlib.redirect_stdout(sys.stderr),
+            logging_redirect_tqdm(),
+            memory_cure("lower --beams or --max-tokens, or give a narrower --precision"),
+        ):
+            job.run(find_model(name, loading), task, nproc, report.start, report.add)
+    job.require_a_readable_video()
+    if output.kind and not skip_bad and (left := job.summary.skipped):
+        raise UserError(f"could not read {some_of(left)}; the rest is captioned, and the same command tries again")
+
+
+class Report:
+    """It keeps no row: even the JSON object is printed a row at a time."""
+
+    def __init__(self, job: Job, stdout: TextIO, as_json: bool) -> None:
+        self._job, self._stdout, self._as_json = job, stdout, as_json
+        self._shown = self._empty = 0
+        self._first_empty, self._texts = "", Counter[str]()
+        self._shares: dict[str, float] = {}  # of the videos that are under way
+        self._bar: tqdm[Any] = tqdm(disable=True)
+        if unknown := job.passed.unknown_types:
+            kinds = [f"{count} {suffix or 'without extension'}" for suffix, count in unknown.most_common()]
+            log.info("passed over %d files of unknown types: %s", unknown.total(), some_of(kinds))
+
+    def start(self) -> None:
+        total, already = len(self._job.videos), self._job.summary.already_captioned
+        if already:
+            log.info("%d of %d videos have their captions already", already, total)
+        self._bar = tqdm(
+            total=total, initial=already, unit="video", bar_format=_BAR, smoothing=0.05, leave=False, disable=None
+        )
+
+    def add(self, result: Made | Skipped) -> None:
+        if isinstance(result, Skipped):
+            self._advance(result.name, 1)
+            return
+        row = result.values(self._job.output.prefix)
+        if self._as_json:
+            self._stdout.write((", " if self._shown else '{"captions": [') + to_json(row))
+        else:
+            tqdm.write(printable(_line(row)), file=self._stdout)
+        self._shown += 1
+        self._stdout.flush()
+        self._advance(result.name, result.progress)
+        if text := result.caption.text.strip():
+            self._texts[text] += 1
+            if len(self._texts) > _REMEMBERED:
+                self._texts = Counter(dict(self._texts.most_common(_REMEMBERED // 10)))
+        else:
+            self._empty, self._first_empty = self._empty + 1, self._first_empty or row["id"]
+
+    def close(self, finished: bool) -> None:
+        """Also after an error or Ctrl-C, so that the rows before it are one JSON object."""
+        self._bar.close()
+        if self._empty:
+            log.warning("warning: %d of %d captions are empty, as for %s", self._empty, self._shown, self._first_empty)
+        for text, count in self._texts.most_common(1):
+            if count >= max(_MANY, _LARGE_SHARE * self._shown):
+                message = "warning: %d of %d captions are the same, %s; check the videos, the model and the prompt"
+                log.warning(message, count, self._shown, quoted(text))
+        if self._as_json and (finished or self._shown):
+            summary = self._job.summary
+            rest = {
+                "skipped": [{"video": name, "reason": reason} for name, reason in summary.skipped.items()],
+                "unknown_types": self._job.passed.unknown_types,
+                **{key: getattr(summary, key) for key in ("already_captioned", "other_options", "deleted", "to_check")},
+            }
+            opening = "" if self._shown else '{"captions": ['
+            print(f"{opening}], {to_json(rest)[1:]}", file=self._stdout, flush=True)
+
+    def _advance(self, name: str, share: float) -> None:
+        step = share - self._shares.pop(name, 0)
+        if share < 1:
+            self._shares[name] = share
+        if self._bar.total:
+            self._bar.update(min(step, self._bar.total - self._bar.n))  # Fractions may add up to a little more.
+
+
+def _line(row: dict[str, Any]) -> str:
+    if (times := row["times"]) is None:
+        frames = f"frames {row['frames']}"
+    else:
+        frames = f"frame{'s' * (len(times) > 1)} at {', '.join(f'{time:.1f}' for time in times)} s"
+    span = f" {clock(row['start'])}-{clock(row['end'])}" if "start" in row else ""
+    return f"{row['video']}{span}: {row['caption']}  [{row['module']} module, {frames}]"

@@ -18,7 +18,7 @@ from mams_tools.output import JsonFlag, emit
 from mams_tools.reproduce.catalog import Released, catalog
 
 if TYPE_CHECKING:
-    from mams_patches.models.captioning import Prediction
+    from mams_patches.models.writer import Prediction
     from mams_patches.training.run import Run
 
 
@@ -69,10 +69,10 @@ def _measure(
     predictions_file: Path | None,
 ) -> dict[str, Any]:
     from mams_patches.backbone import load_upstream_backbone
+    from mams_patches.data.manifest import without
     from mams_patches.launch import check_rank_count, run_on_ranks
-    from mams_patches.models.source import without
     from mams_patches.scoring import METRICS, score
-    from mams_patches.sources import checkout_for
+    from mams_patches.upstream.patched_copy import checkout_for
     from mams_tools.reproduce.inputs import upstream_references
     from mams_tools.train.creation import create_run
     from mams_tools.train.planning import Request, make_plan
@@ -107,10 +107,9 @@ def _measure(
 
 def _predict_rank(run: "Run", weights: Path, clips: list[Clip], checkout: Path | None) -> list["Prediction"]:
     from mams_patches.backbone import load_upstream_backbone
-    from mams_patches.models.captioning import predict
 
     backbone = load_upstream_backbone(run.backbone)
     with backbone.open(run, checkout) as captioner:
         backbone.load_upstream_weights(captioner, backbone.settings(run), weights)
         captioner.times = backbone.reader(backbone.settings(run)).times
-        return predict(captioner, clips)
+        return captioner.predict(clips)

@@ -39,8 +39,8 @@ def compare(
         raise UserError("give two runs or more; `mams evaluate` scores one")
     names, loading = options.metric_names(metrics), Loading(device, checkout=checkout)
     with contextlib.redirect_stdout(sys.stderr):
+        from mams.trained import RunModel
         from mams_patches import scoring
-        from mams_patches.sources import RunSource
         from mams_patches.training.checkpoints import chosen_checkpoint, is_finished
         from mams_patches.training.run import open_run
         from mams_tools.evaluate import evaluation
@@ -48,7 +48,7 @@ def compare(
         runs = [open_run(folder) for folder in folders]
         steps = [chosen_checkpoint(run).step for run in runs]
         clips = [
-            evaluation.split_clips(RunSource(run, loading), split, data, skip_bad)[0]
+            evaluation.split_clips(RunModel(run, loading), split, data, skip_bad)[0]
             if skip_bad
             else split_of(read_manifest(data or run.manifest()), split, "; choose one with --split")
             for run in runs
@@ -60,7 +60,7 @@ def compare(
             if found is None:
                 log.info("captioning the %s split with %s", split, folder)
                 given: dict[str, Any] = {"metrics": names, "tokenizer": tokenizer, "nproc": nproc, "skip_bad": skip_bad}
-                made = evaluation.evaluate(RunSource(run, loading), split, manifest=data, **given)
+                made = evaluation.evaluate(RunModel(run, loading), split, manifest=data, **given)
                 found = evaluation.read_rows(Path(made["predictions"]))
             elif not is_finished(run):
                 log.warning("warning: %s has not finished training; using step %d", folder, step)

@@ -136,7 +136,7 @@ def _model_clashes(given: dict[str, Any], command: str | None) -> Iterator[tuple
         if "weights" in given and _backbone_of(given["weights"]) not in (None, backbone):
             yield from _either("backbone", ["weights"])
         if command == "bench":
-            from mams_patches.backbone import packages_with
+            from mams_patches.models.writer import packages_with
 
             has_clips = backbone in packages_with("pretrained")
             unused = ("size", "brief", *settings) if has_clips else ("data", "model", "device", "glance")

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import os
 import threading
 from collections.abc import Iterable, Sequence
@@ -21,6 +22,7 @@ NPY_LOCK = threading.Lock()
 if hasattr(os, "register_at_fork"):  # A loader's worker must not inherit it locked.
     os.register_at_fork(before=NPY_LOCK.acquire, after_in_parent=NPY_LOCK.release, after_in_child=NPY_LOCK.release)
 
+log = logging.getLogger(__name__)
 FORMAT = 1
 
 
@@ -37,6 +39,22 @@ class Clip:
     end: float | None = None
     transcript: str | None = None
     feature_model: str | None = None
+
+    @property
+    def path(self) -> Path:
+        path = self.video or self.features
+        assert path is not None
+        return path
+
+
+def without(unreadable: Sequence[Clip], clips: Sequence[Clip]) -> list[Clip]:
+    bad = {clip.id for clip in unreadable}
+    if bad:
+        examples = ", ".join(sorted(bad)[:10])
+        log.warning("left out %d of %d clips that cannot be read: %s", len(unreadable), len(clips), examples)
+        if len(unreadable) == len(clips):
+            raise UserError(f"none of the {len(clips)} clips can be read")
+    return [clip for clip in clips if clip.id not in bad]
 
 
 def read_manifest(path: Path) -> list[Clip]:

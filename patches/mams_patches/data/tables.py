@@ -23,6 +23,10 @@ class Table:
 
     def rows(self) -> Iterator[tuple[str, dict[str, str]]]:
         """Each row's place and its cells that are not empty."""
+        return ((self.file.where(start + 1), cells) for start, _, cells in self.spans())
+
+    def spans(self) -> Iterator[tuple[int, int, dict[str, str]]]:
+        """The same cells, after the start and the end of their row in `lines`."""
         if repeated := [name for name in self.columns if name and self.columns.count(name) > 1]:
             raise UserError(f"{self.file.where(self.header_line)}: two columns are called {repeated[0]}. Rename one.")
         reader = csv.reader(self.lines[self.header_line :], delimiter=self.delimiter, skipinitialspace=True)
@@ -49,7 +53,7 @@ class Table:
             row = {name: cell for name, cell in zip(self.columns, cells, strict=False) if name and cell}
             # Joined files repeat the header.
             if row and not all(plain_key(cell) == name for name, cell in row.items()):
-                yield where, row
+                yield start, end, row
 
     def _check_quotes(self, start: int, end: int) -> None:
         """A stray quote within a line does no harm, but one that swallows the next rows must not pass."""

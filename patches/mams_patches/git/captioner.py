@@ -13,7 +13,7 @@ from mams_patches.data.manifest import Clip
 from mams_patches.data.prefetch import read_in_batches
 from mams_patches.git.adapter import IGNORED, GitAdapter, read_video
 from mams_patches.git.settings import GitSettings
-from mams_patches.models.captioner import TrainedCaptioner
+from mams_patches.models.captioner import Captioner
 from mams_patches.models.options import Wording
 from mams_patches.models.text import CaptionTokenizer
 
@@ -47,7 +47,7 @@ class _Searching(GitAdapter):
         return super().generate(generator, batch, **self.options, **options)
 
 
-class GitCaptioner(TrainedCaptioner):
+class GitCaptioner(Captioner):
     """transformers already caches keys and values, so there is one decoder whatever `fast` says."""
 
     model: Any

@@ -6,7 +6,6 @@ import torch
 
 from mams_patches.git.adapter import IGNORED
 from mams_patches.git.backbone import BACKBONE
-from mams_patches.models.captioning import predict
 from mams_patches.models.weights import load_exactly
 from mams_patches.upstream.recording import Recording, Regression, Trial
 
@@ -18,7 +17,7 @@ def record(trial: Trial, recording: Recording) -> None:
         loaded = next(iter(captioner.load(trial.clips, with_captions=True)))
         if trial.is_ours:
             loss = captioner.loss(loaded)
-            recording.captions = [row["caption"] for row in predict(captioner, trial.clips)]
+            recording.captions = [row["caption"] for row in captioner.predict(trial.clips)]
         else:
             ids, mask = (loaded[name].to(model.device) for name in ("input_ids", "attention_mask"))
             labels = ids.masked_fill(mask == 0, IGNORED)

@@ -1,20 +1,70 @@
 """The glances: embeddings of a frame that cost a small part of encoding it."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from mams_core import Batch, Glance
+from mams_patches.data.manifest import Clip, video_of
+from mams_patches.data.segments import held
+from mams_patches.data.video import Sample, sample_frames
 from mams_patches.errors import UserError
 from mams_patches.models.hub import load_pretrained, model_folder, read_model_json
 
 THUMBNAIL, DINO = "thumbnail", "facebook/dinov2-small"
+FRAMES = 8
+"""How many are sampled from a video, unless a run says otherwise."""
+SMALL_FRAMES = (1, 2, 4)
+# λ for each glance. docs/results.md says how they were chosen.
+DINO_COVERAGE, THUMBNAIL_COVERAGE = 0.85, 0.9
 SIDE = 112
 """The pixels that a glance needs at most."""
 _THUMBNAIL_SIDE = 8
 THUMBNAIL_WIDTH = 3 * _THUMBNAIL_SIDE**2
 _DINO_MEAN, _DINO_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+Encoder = Callable[[list[np.ndarray], int | None], Tensor]
+"""From frames, and the side in pixels at which to read them, to their tokens."""
+
+
+class Footage:
+    """A clip's sampled frames. A very short or still one has fewer than `frames`."""
+
+    def __init__(self, clip: Clip, frames: int) -> None:
+        self.clip, self.frames = clip, frames
+
+    @functools.cached_property
+    def sample(self) -> Sample:
+        clip = self.clip
+        return held(clip, Sample) or sample_frames(video_of(clip), self.frames, start=clip.start, end=clip.end)
+
+    @functools.cached_property
+    def thumbnails(self) -> np.ndarray:
+        return self.sample.pixels(range(len(self.sample.times)), SIDE)
+
+    @property
+    def times(self) -> np.ndarray:
+        """Each frame's time, then the duration. A segment counts as a whole video."""
+        start, end = self.sample.segment
+        return np.maximum(np.append(self.sample.times, end) - start, 0).round(3)
+
+    @functools.cached_property
+    def seconds(self) -> Tensor:
+        """The same in whole seconds."""
+        return self._seconds()
+
+    def _seconds(self) -> Tensor:
+        return torch.from_numpy(self.times).long()
+
+    def embeddings(self, look: Callable[[Tensor], Tensor]) -> Tensor:
+        return look(torch.from_numpy(self.thumbnails))
+
+    def tokens(self, encoder: Encoder, slots: Sequence[int], side: int | None) -> Tensor:
+        return encoder(list(self.sample.pixels(slots)), side)
 
 
 def thumbnail(pictures: Tensor) -> Tensor:

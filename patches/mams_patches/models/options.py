@@ -10,6 +10,7 @@ from mams_patches.errors import UserError
 Precision = Literal["auto", "fp32", "bf16", "fp16", "int8"]
 Detail = Literal["brief", "full"]
 Decoder = Literal["fast", "upstream"]
+QUESTIONS = {"brief": "What is happening? Answer briefly.", "full": "Describe this video in detail."}
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,11 @@ class Wording:
         for name, count in (("max_tokens", self.max_tokens), ("beams", self.beams)):
             if count is not None and (type(count) is not int or count < 1):
                 raise UserError(f"{name} must be a whole number above 0, not {count!r}")
+
+    @property
+    def question(self) -> str:
+        """The prompt, or else ours for the detail."""
+        return self.prompt or QUESTIONS[self.detail or "brief"]
 
 
 @dataclass(frozen=True)

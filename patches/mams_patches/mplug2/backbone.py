@@ -11,7 +11,7 @@ from mams_patches.backbone import UpstreamBackbone
 from mams_patches.data.manifest import Clip
 from mams_patches.errors import UserError
 from mams_patches.hooks import Hooks
-from mams_patches.models.captioner import TrainedCaptioner, attach_mams
+from mams_patches.models.captioner import Captioner, attach_mams
 from mams_patches.models.text import VOCABULARY, UpstreamText, write_vocabulary
 from mams_patches.mplug2 import clip, compat, configuration, data
 from mams_patches.mplug2.building import Start, build_model
@@ -82,7 +82,7 @@ class MPlug2Backbone(UpstreamBackbone[MPlug2Settings]):
             run_script(checkout, SCRIPT, arguments, run.logs)
 
     @contextmanager
-    def open(self, run: Run, checkout: Path | None) -> Iterator[TrainedCaptioner]:
+    def open(self, run: Run, checkout: Path | None) -> Iterator[Captioner]:
         assert checkout is not None
         settings = self.settings(run)
         with loaded_script(checkout, SCRIPT, [], main=False) as script, tempfile.TemporaryDirectory() as temporary:
@@ -95,7 +95,7 @@ class MPlug2Backbone(UpstreamBackbone[MPlug2Settings]):
             attach_mams(model, captioner.adapter, run.mams, run.seed)
             yield captioner
 
-    def load_upstream_weights(self, captioner: TrainedCaptioner, settings: MPlug2Settings, weights: Path) -> None:
+    def load_upstream_weights(self, captioner: Captioner, settings: MPlug2Settings, weights: Path) -> None:
         checkpoint = ScriptCheckpoint(weights)
         with Hooks() as hooks:
             checkpoint.hand_to_script(hooks, captioner, settings.ignore_weights, from_baseline=False)

@@ -17,8 +17,9 @@ from mams_patches.data.manifest import Clip
 from mams_patches.data.prefetch import read_in_batches
 from mams_patches.errors import UserError
 from mams_patches.hooks import Hooks
-from mams_patches.models.cached_search import beam_search, use_quick_layers
-from mams_patches.models.captioner import TrainedCaptioner
+from mams_patches.models.beam_search import beam_search
+from mams_patches.models.captioner import Captioner
+from mams_patches.models.fast_layers import use_quick_layers
 from mams_patches.models.glance import glance_at_frames
 from mams_patches.models.text import Spelling, as_written
 from mams_patches.mplug2 import data
@@ -30,7 +31,7 @@ Loaded = Sequence[Any]
 """Videos [B, 3, T, H, W], and for training their captions."""
 
 
-class MPlug2Captioner(TrainedCaptioner):
+class MPlug2Captioner(Captioner):
     model: Any
     adapter: MPlug2Adapter
 

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from mams_patches import ranks
 from mams_patches.errors import UserError
 from mams_patches.hooks import Hooks, is_installed, require_extra
-from mams_patches.models.cached_search import MASKED
+from mams_patches.models.fast_layers import MASKED
 from mams_patches.mplug2.building import load_bert
 from mams_patches.scoring.scores import coco_scores
 from mams_patches.upstream.script import Original, run_on_any_device

@@ -7,15 +7,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from mams_patches.hooks import Hooks
-from mams_patches.models.cached_search import (
-    Beams,
-    KeyValueCache,
-    Rules,
-    encoder_layer,
-    encoder_linear,
-    self_attention,
-    split_heads,
-)
+from mams_patches.models.beam_search import Beams, Rules
+from mams_patches.models.fast_layers import KeyValueCache, encoder_layer, encoder_linear, self_attention, split_heads
 
 _TOO_EARLY = -1e20
 _QUICK_GELU = 1.702

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from mams_core import Adapter, Batch, CaptionLoss, ConfigError, Probe
 from mams_patches.errors import UserError
-from mams_patches.models.cached_search import Beams, Rules, beam_search
+from mams_patches.models.beam_search import Beams, Rules, beam_search
+from mams_patches.models.glance import FRAMES
 from mams_patches.models.options import Wording
-from mams_patches.smolvlm.text import QUESTIONS, Prompter, first_sentence, sentence_ends, whole_sentences
+from mams_patches.smolvlm.text import Prompter, first_sentence, sentence_ends, whole_sentences
 
-FRAMES = 8
 MAX_TOKENS = {"brief": 48, "full": 256}
 BEAMS = {"brief": 3, "full": 1}
 _HIDDEN = torch.finfo(torch.float16).min  # It stays finite in every precision.
@@ -41,10 +41,6 @@ class SmolVlmAdapter(Adapter):
         self.ends: list[int] = [prompter.end, *(stated if isinstance(stated, list) else [stated])]
         self.wording = Wording()
 
-    @property
-    def question(self) -> str:
-        return self.wording.prompt or QUESTIONS[self.wording.detail or "brief"]
-
     def copy_generator(self, layers: int | None) -> Generator:
         if layers is not None:
             raise ConfigError("SmolVLM's modules share all of its layers; leave out small_layers")
@@ -59,7 +55,9 @@ class SmolVlmAdapter(Adapter):
         """
         layer = self.large.language.layers[0]
         attention, heads = layer.self_attn, (-1, layer.self_attn.head_dim)
-        question = self.large.language.embed_tokens(batch.slots.new_tensor(self.prompter.closing(self.question)))
+        question = self.large.language.embed_tokens(
+            batch.slots.new_tensor(self.prompter.closing(self.wording.question))
+        )
         tokens = layer.input_layernorm(batch.tokens.to(question.dtype))
         queries = attention.q_proj(layer.input_layernorm(question)).unflatten(-1, heads).float()
         keys = attention.k_proj(tokens).unflatten(-1, heads).repeat_interleave(attention.num_key_value_groups, -2)
@@ -120,7 +118,7 @@ class SmolVlmAdapter(Adapter):
         """Their ids and mask [B, N], padded on the left."""
         columns = batch.extras["times"].tolist(), batch.valid.sum(-1).tolist(), batch.extras["duration"].tolist()
         rows = [
-            self.prompter.ids(times[:n], duration, self.question, batch.tokens.shape[2])
+            self.prompter.ids(times[:n], duration, self.wording.question, batch.tokens.shape[2])
             for times, n, duration in zip(*columns, strict=True)
         ]
         longest = max(map(len, rows))

@@ -20,13 +20,13 @@ from mams_patches.attached.trainer import join_calling_trainer
 from mams_patches.data.manifest import Clip
 from mams_patches.errors import UserError
 from mams_patches.hooks import Hooks
-from mams_patches.models.glance import DINO
+from mams_patches.models.glance import DINO, FRAMES, Encoder, Footage
 from mams_patches.models.hub import model_folder
-from mams_patches.models.options import Wording
-from mams_patches.smolvlm.adapter import BEAMS, FRAMES, MAX_TOKENS, SmolVlmAdapter, packed
+from mams_patches.models.options import QUESTIONS, Wording
+from mams_patches.smolvlm.adapter import BEAMS, MAX_TOKENS, SmolVlmAdapter, packed
 from mams_patches.smolvlm.model import FrameEncoder, Parts, for_publishing
-from mams_patches.smolvlm.text import COUNTS, QUESTIONS
-from mams_patches.smolvlm.videos import Encoder, Footage, FrozenGlance, encoded_whole, glanced
+from mams_patches.smolvlm.text import COUNTS
+from mams_patches.smolvlm.videos import FrozenGlance, encoded_whole, glanced
 
 Location = str | os.PathLike[str]
 _NEEDED_FILES = ("tokenizer.json", "*processor_config.json")

@@ -17,6 +17,7 @@ from mams_patches.data.segments import Reel, held
 from mams_patches.data.video import Sample, Video
 from mams_patches.errors import UserError
 from mams_patches.models.captioner import attach_mams
+from mams_patches.models.glance import Footage
 from mams_patches.models.hub import read_model_json
 from mams_patches.models.options import Loading, changed
 from mams_patches.models.weights import read_weights
@@ -24,7 +25,6 @@ from mams_patches.smolvlm.text import Prompter
 from mams_patches.smolvlm.tuning import base_model
 from mams_patches.smolvlm.tuning.captioner import TunedCaptioner
 from mams_patches.smolvlm.tuning.settings import SmolVlmSettings, recipe
-from mams_patches.smolvlm.videos import Footage
 from mams_patches.training.clip_reader import ClipReader
 from mams_patches.training.loop import start_from, train_with_adamw
 from mams_patches.training.run import Run

@@ -12,16 +12,14 @@ from transformers import SmolVLMForConditionalGeneration
 from transformers.image_processing_base import ImageProcessingMixin
 
 from mams_patches.errors import UserError
+from mams_patches.models.glance import FRAMES
 from mams_patches.models.hub import load_pretrained
 from mams_patches.models.precision import float_type, quantize_linear_layers
-from mams_patches.smolvlm.adapter import FRAMES, SmolVlmAdapter
+from mams_patches.smolvlm.adapter import SmolVlmAdapter
 from mams_patches.smolvlm.text import Prompter
 
 DEFAULT_NAME = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 MODEL_FILES = ("*.safetensors", "tokenizer.json", "*processor_config.json")
-SMALL_FRAMES = (1, 2, 4)
-# λ for each glance. docs/results.md says how they were chosen.
-DINO_COVERAGE, THUMBNAIL_COVERAGE = 0.85, 0.9
 # transformers' processor makes the same choice, but needs torchvision.
 _RESAMPLING = "lanczos" if torch.__version__ >= "2.12" else "bicubic"
 

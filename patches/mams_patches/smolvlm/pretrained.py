@@ -1,40 +1,33 @@
-"""SmolVLM for the commands and the Python API. It needs no run."""
+"""SmolVLM as it was published: the default writer."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from pathlib import Path
 
-import numpy as np
 import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
-from mams_core import MamsConfig
+from mams_core import Batch
 from mams_patches.data.manifest import Clip
-from mams_patches.data.prefetch import for_each_video
 from mams_patches.errors import UserError
 from mams_patches.models import glance
 from mams_patches.models.hub import Unreachable, model_folder
-from mams_patches.models.options import Loading, Routing, Wording
-from mams_patches.models.source import Pretrained
-from mams_patches.smolvlm.adapter import FRAMES, MAX_TOKENS
-from mams_patches.smolvlm.captioner import SmolVlmCaptioner
-from mams_patches.smolvlm.model import DEFAULT_NAME, DINO_COVERAGE, MODEL_FILES, SMALL_FRAMES, THUMBNAIL_COVERAGE
-from mams_patches.smolvlm.text import QUESTIONS
-from mams_patches.smolvlm.videos import Footage
+from mams_patches.models.options import QUESTIONS, Wording
+from mams_patches.models.precision import choose_device, choose_precision
+from mams_patches.models.writer import ChosenFrames, Pretrained
+from mams_patches.smolvlm.adapter import MAX_TOKENS
+from mams_patches.smolvlm.model import DEFAULT_NAME, MODEL_FILES, Parts
+
+Encoded = tuple[Tensor, Tensor, Tensor]
+"""A video's tokens [frames, P, D], and its frames' times and its duration in whole seconds."""
 
 
 class SmolVlm(Pretrained):
     backbone = "smolvlm"
     default_name = DEFAULT_NAME
     stock_wording = Wording("full", QUESTIONS["brief"], MAX_TOKENS["brief"], beams=1)
-
-    def __init__(self, name: str, loading: Loading) -> None:
-        super().__init__(name, loading)
-        coverage = THUMBNAIL_COVERAGE if loading.glance == glance.THUMBNAIL else DINO_COVERAGE
-        self.config: MamsConfig = MamsConfig.for_method(
-            "mams-glance", small_frames=SMALL_FRAMES, glance_selection="spans", coverage=coverage
-        )
+    batch_size = 16
 
     def folder(self) -> Path:
         try:
@@ -45,30 +38,29 @@ class SmolVlm(Pretrained):
             raise UserError(f"{error}. {glance.DINO} is needed likewise, as --glance") from error
 
     @functools.cached_property
-    def captioner(self) -> SmolVlmCaptioner:
-        return SmolVlmCaptioner(self.folder(), self.config, self.loading)
+    def parts(self) -> Parts:
+        device = choose_device(self.loading.device)
+        precision = choose_precision(self.loading.precision, device)
+        return Parts.load(self.folder(), precision, device)
 
-    def open(self) -> AbstractContextManager[SmolVlmCaptioner]:
-        return contextlib.nullcontext(self.captioner)
+    def load(self) -> None:
+        _ = self.parts
 
-    def routed(self, routing: Routing) -> MamsConfig | None:
-        if routing.small_share is not None:
-            raise UserError(f"--small-share needs a run's training clips; for {self.name}, use --budget")
-        return super().routed(routing)
+    @torch.no_grad()
+    def prepare(self, video: ChosenFrames) -> Encoded:
+        tokens = self.parts.encoder(list(video.pixels))
+        seconds = torch.tensor([int(time) for time in (*video.times, video.duration)], device=tokens.device)
+        return tokens, seconds[:-1], seconds[-1]
 
-    def unreadable(self, clips: Sequence[Clip], skip_bad: bool) -> list[Clip]:
-        for clip in (clip for clip in clips if clip.video is None):
-            raise UserError(f"{clip.id} has no video, which {self.backbone} reads; only a univl run reads features")
-        return self.decode_each(clips, skip_bad) if skip_bad else []
-
-    def decode_each(self, clips: Sequence[Clip], skip_bad: bool) -> list[Clip]:
-        def decode(clip: Clip) -> None:
-            self.pictures(clip)
-
-        return for_each_video(decode, clips, torch.get_num_threads(), skip_bad, "Checking")
-
-    def pictures(self, clip: Clip) -> np.ndarray:
-        return Footage(clip, FRAMES).thumbnails
+    @torch.no_grad()
+    def write(self, videos: Sequence[Encoded], wording: Wording) -> list[str]:
+        tokens, times, durations = map(list, zip(*videos, strict=True))
+        valid = pad_sequence([torch.ones_like(each) for each in times], batch_first=True)
+        extras = {"times": pad_sequence(times, batch_first=True), "duration": torch.stack(durations)}
+        adapter = self.parts.adapter
+        adapter.wording = wording
+        found = adapter.generate(adapter.large, Batch.of(pad_sequence(tokens, batch_first=True), valid, **extras))
+        return [adapter.text(ids) for ids in found]
 
     def stock(self) -> Callable[[Clip], tuple[str, int]]:
         from mams_patches.smolvlm.stock import Stock  # It needs packages that nothing else does.

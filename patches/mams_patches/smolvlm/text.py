@@ -9,7 +9,6 @@ from tokenizers import Tokenizer
 
 from mams_patches.errors import UserError
 
-QUESTIONS = {"brief": "What is happening? Answer briefly.", "full": "Describe this video in detail."}
 COUNTS: tuple[str, ...] = ("one", "two", "three", "four", "five", "six", "seven", "eight")
 COUNTS += ("nine", "ten", "eleven", "twelve", "thirteen", "fourteen", "fifteen", "sixteen")
 # A full stop counts once white space follows it, and no small letter after that. This leaves "3.5" whole.

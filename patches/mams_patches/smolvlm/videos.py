@@ -1,52 +1,14 @@
 """Videos on their way to MAMS. Each is decoded, glanced at and encoded only as far as is asked for."""
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from mams_core import Batch, Glance
-from mams_patches.data.manifest import Clip, video_of
-from mams_patches.data.segments import held
-from mams_patches.data.video import Sample, sample_frames
 from mams_patches.models import glance
-
-Encoder = Callable[[list[np.ndarray], int | None], Tensor]
-"""From frames, and the side in pixels at which to read them, to their tokens."""
-
-
-class Footage:
-    """A clip's sampled frames. A very short or still one has fewer than `frames`."""
-
-    def __init__(self, clip: Clip, frames: int) -> None:
-        self.clip, self.frames = clip, frames
-
-    @functools.cached_property
-    def sample(self) -> Sample:
-        clip = self.clip
-        return held(clip, Sample) or sample_frames(video_of(clip), self.frames, start=clip.start, end=clip.end)
-
-    @functools.cached_property
-    def thumbnails(self) -> np.ndarray:
-        return self.sample.pixels(range(len(self.sample.times)), glance.SIDE)
-
-    @functools.cached_property
-    def seconds(self) -> Tensor:
-        """Each frame's time, then the duration, in whole seconds. A segment counts as a whole video."""
-        return self._seconds()
-
-    def _seconds(self) -> Tensor:
-        start, end = self.sample.segment
-        return torch.from_numpy(np.maximum(np.append(self.sample.times, end) - start, 0).round(3)).long()
-
-    def embeddings(self, look: Callable[[Tensor], Tensor]) -> Tensor:
-        return look(torch.from_numpy(self.thumbnails))
-
-    def tokens(self, encoder: Encoder, slots: Sequence[int], side: int | None) -> Tensor:
-        return encoder(list(self.sample.pixels(slots)), side)
+from mams_patches.models.glance import Encoder, Footage
 
 
 class FrozenGlance:

@@ -11,7 +11,7 @@ from mams_patches.backbone import UpstreamBackbone
 from mams_patches.data.manifest import Clip
 from mams_patches.errors import UserError
 from mams_patches.files import write_json
-from mams_patches.models.captioner import TrainedCaptioner
+from mams_patches.models.captioner import Captioner
 from mams_patches.models.text import BERT_WORDS, UpstreamText, write_vocabulary
 from mams_patches.models.weights import read_weights
 from mams_patches.swinbert import data
@@ -111,7 +111,7 @@ class SwinBertBackbone(UpstreamBackbone[SwinBertSettings]):
         run_script(checkout, SCRIPT, self._arguments(run, checkout, options), run.logs)
 
     @contextmanager
-    def open(self, run: Run, checkout: Path | None) -> Iterator[TrainedCaptioner]:
+    def open(self, run: Run, checkout: Path | None) -> Iterator[Captioner]:
         assert checkout is not None
         with loaded_script(checkout, SCRIPT, self._arguments(run, checkout, {}), main=False) as script:
             script.shared_configs.shared_video_captioning_config()

@@ -17,8 +17,9 @@ from mams_core import Batch, Glance
 from mams_patches.data.manifest import Clip
 from mams_patches.data.prefetch import read_in_batches
 from mams_patches.hooks import Hooks
-from mams_patches.models.cached_search import beam_search, use_quick_layers
-from mams_patches.models.captioner import TrainedCaptioner
+from mams_patches.models.beam_search import beam_search
+from mams_patches.models.captioner import Captioner
+from mams_patches.models.fast_layers import use_quick_layers
 from mams_patches.models.glance import glance_at_frames
 from mams_patches.models.text import Spelling, as_written
 from mams_patches.swinbert import compat, data
@@ -36,7 +37,7 @@ _SEARCH_ARGUMENTS = (
 )
 
 
-class SwinBertCaptioner(TrainedCaptioner):
+class SwinBertCaptioner(Captioner):
     model: Any
     adapter: SwinBertAdapter
     read: Callable[[Clip], np.ndarray]

@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from mams_core import Batch
-from mams_patches.models.cached_search import MASKED, Beams, KeyValueCache, Rules, split_heads
+from mams_patches.models.beam_search import Beams, Rules
+from mams_patches.models.fast_layers import MASKED, KeyValueCache, split_heads
 from mams_patches.swinbert.adapter import embed_video, generator_inputs
 
 

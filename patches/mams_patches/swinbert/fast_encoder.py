@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from mams_patches.hooks import Hooks
-from mams_patches.models.cached_search import encoder_layer
+from mams_patches.models.fast_layers import encoder_layer
 
 Size = tuple[int, ...]
 _PIECE = 2**20  # elements. On a CPU, the first stages' tensors of 100 MB cost more to page in than to compute.

@@ -9,14 +9,14 @@ from transformers import get_cosine_schedule_with_warmup
 
 from mams_patches.data.manifest import Clip
 from mams_patches.hooks import Hooks
-from mams_patches.models.captioner import TrainedCaptioner
+from mams_patches.models.captioner import Captioner
 from mams_patches.models.weights import account_for, restore_mams, without_mams
 from mams_patches.training.run_trainer import RunTrainer
 
 _CLIP = 1.0
 
 
-def start_from(captioner: TrainedCaptioner, state: Mapping[str, torch.Tensor], source: str) -> None:
+def start_from(captioner: Captioner, state: Mapping[str, torch.Tensor], source: str) -> None:
     """`state` may be a baseline's, and the small modules then start as copies of the large one."""
     account_for(captioner.model, state, source, mams_apart=True)
     captioner.model.load_state_dict(without_mams(state), strict=False)
@@ -24,7 +24,7 @@ def start_from(captioner: TrainedCaptioner, state: Mapping[str, torch.Tensor], s
 
 
 def train_with_adamw(
-    captioner: TrainedCaptioner, clips: Sequence[Clip], trainer: RunTrainer, groups: list[dict[str, Any]], warmup: float
+    captioner: Captioner, clips: Sequence[Clip], trainer: RunTrainer, groups: list[dict[str, Any]], warmup: float
 ) -> None:
     """The rate rises for the share `warmup` of the updates, and then falls along a cosine."""
     adam = torch.optim.AdamW(groups, trainer.settings.learning_rate, betas=(0.9, 0.98), fused=True)
@@ -41,6 +41,6 @@ def train_with_adamw(
                     schedule.step()
 
 
-def _loss_of_loaded(captioner: TrainedCaptioner, original: Any, *args: Any, loaded: Any = None, **kwargs: Any) -> Any:
+def _loss_of_loaded(captioner: Captioner, original: Any, *args: Any, loaded: Any = None, **kwargs: Any) -> Any:
     """Engines see only what passes through the model's `forward`, which `generate` may use too."""
     return original(*args, **kwargs) if loaded is None else captioner.loss(loaded)

@@ -17,8 +17,6 @@ from mams_patches.errors import UserError
 from mams_patches.files import RECORD, is_run, read_record, reading, sha256, write_json
 
 FORMAT = 1
-EXPORTED = "mams"
-"""The `model_type` in the config.json of a run that `mams export` wrote."""
 RecordT = TypeVar("RecordT")
 Checksums = dict[str, str]
 """The SHA-256 of each file, by its path from a folder."""

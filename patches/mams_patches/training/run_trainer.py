@@ -18,8 +18,7 @@ from mams_patches.data.manifest import Clip
 from mams_patches.errors import TrainingError, UserError
 from mams_patches.hooks import Hooks
 from mams_patches.models.calibration import calibrate
-from mams_patches.models.captioner import Captioner
-from mams_patches.models.captioning import each_prediction
+from mams_patches.models.captioner import Captioner, own_share
 from mams_patches.models.precision import check_gpu_for_paper_size, warn_of_gpu_fault
 from mams_patches.models.weights import load_exactly, save_weights, save_with_torch
 from mams_patches.ranks import derived_seed
@@ -208,7 +207,7 @@ def calibrate_unless_stopped(captioner: Captioner, clips: Sequence[Clip], limit:
 
 def score_unless_stopped(captioner: Captioner, clips: Sequence[Clip], metric: str, stopped: Stopped) -> float | None:
     with _batches_until(stopped, captioner):
-        rows = list(each_prediction(captioner, clips[ranks.rank() :: ranks.world_size()]))
+        rows = own_share(captioner.predictions, clips)
     shares, requests = zip(*ranks.gather((rows, stopped())), strict=True)
     if any(requests):
         return None

@@ -11,7 +11,7 @@ from mams_patches import ranks
 from mams_patches.backbone import BENCH_CAPTION, Backbone, UpstreamBackbone
 from mams_patches.data.manifest import Clip, load_features
 from mams_patches.errors import UserError
-from mams_patches.models.captioner import TrainedCaptioner
+from mams_patches.models.captioner import Captioner
 from mams_patches.models.text import UpstreamText, bert_words
 from mams_patches.models.weights import account_for, read_weights, save_with_torch
 from mams_patches.training.clip_reader import ClipReader
@@ -75,7 +75,7 @@ class UniVLBackbone(UpstreamBackbone[UniVLSettings]):
         run_script(checkout, SCRIPT, self.training_arguments(run, trainer.epochs), run.logs)
 
     @contextmanager
-    def open(self, run: Run, checkout: Path | None) -> Iterator[TrainedCaptioner]:
+    def open(self, run: Run, checkout: Path | None) -> Iterator[Captioner]:
         assert checkout is not None
         with loaded_script(checkout, SCRIPT, [*self._model_arguments(run), "--do_eval"], main=False) as script:
             script.init_model(script.get_args(), ranks.device(), 1, ranks.local_rank())
@@ -87,7 +87,7 @@ class UniVLBackbone(UpstreamBackbone[UniVLSettings]):
         """Except on MSR-VTT, upstream decodes its references from their word pieces."""
         return caption if dataset == "msrvtt" else " ".join(bert_words(caption))
 
-    def load_upstream_weights(self, captioner: TrainedCaptioner, settings: UniVLSettings, weights: Path) -> None:
+    def load_upstream_weights(self, captioner: Captioner, settings: UniVLSettings, weights: Path) -> None:
         state = read_weights(weights)
         account_for(captioner.model, state, weights, may_add=PRETRAINING_HEADS)
         captioner.model.load_state_dict(state, strict=False)

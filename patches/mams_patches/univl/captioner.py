@@ -13,8 +13,9 @@ from torch.utils.data import DataLoader
 from mams_core import Batch, Glance
 from mams_patches.data.manifest import Clip
 from mams_patches.hooks import Hooks
-from mams_patches.models.cached_search import Rules, beam_search, use_quick_layers
-from mams_patches.models.captioner import TrainedCaptioner
+from mams_patches.models.beam_search import Rules, beam_search
+from mams_patches.models.captioner import Captioner
+from mams_patches.models.fast_layers import use_quick_layers
 from mams_patches.models.text import Spelling, as_written
 from mams_patches.univl import data
 from mams_patches.univl.adapter import Generator, UniVLAdapter, as_batch, generator_inputs
@@ -22,7 +23,7 @@ from mams_patches.univl.fast import CachedDecoder, speed_up_encoders, use_fused_
 from mams_patches.univl.settings import UniVLSettings
 
 
-class UniVLCaptioner(TrainedCaptioner):
+class UniVLCaptioner(Captioner):
     model: Any
     adapter: UniVLAdapter
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from mams_core import Batch
 from mams_patches.hooks import Hooks
-from mams_patches.models.cached_search import MASKED, KeyValueCache, encoder_linear, self_attention, use_quick_layers
+from mams_patches.models.fast_layers import MASKED, KeyValueCache, encoder_linear, self_attention, use_quick_layers
 from mams_patches.univl.adapter import Generator, generator_inputs
 
 

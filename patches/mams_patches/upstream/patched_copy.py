@@ -12,8 +12,9 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from mams_patches.errors import UserError
 from mams_patches.files import cache_dir, can_write_in, hold_cache
-from mams_patches.upstream.checkouts import find_checkout, working_in
+from mams_patches.upstream.checkouts import find_checkout, upstream_names, working_in
 from mams_patches.upstream.patching import (
     RECORD,
     STAGED_SUFFIX,
@@ -144,3 +145,12 @@ def _build(copy: Path, checkout: Path, items: list[Item]) -> None:
             file.write_bytes(item.content)
     shutil.rmtree(copy, ignore_errors=True)
     partial.rename(copy)
+
+
+def checkout_for(backbone: str, explicit: Path | None) -> Path | None:
+    """The patched checkout of a backbone that needs one."""
+    if backbone in upstream_names():
+        return patched_checkout(backbone, explicit)
+    if explicit is not None:
+        raise UserError(f"the {backbone} backbone needs no checkout; leave out --checkout")
+    return None

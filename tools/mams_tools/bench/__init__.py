@@ -32,9 +32,9 @@ def bench(
 ) -> None:
     """Time our captioning against stock transformers on real clips, or against upstream's decoder."""
     with contextlib.redirect_stdout(sys.stderr):
-        from mams_patches.backbone import packages_with
-        from mams_patches.models.source import Pretrained
-        from mams_patches.sources import find_source, pretrained_source
+        from mams.glancing import GlancingModel
+        from mams.model import find_model
+        from mams_patches.models.writer import Pretrained, packages_with, pretrained_writer
         from mams_tools.bench import random_weights, real_clips
 
         if backbone in packages_with("pretrained"):
@@ -42,10 +42,10 @@ def bench(
             if data is None:
                 raise UserError(f"{backbone} is timed on real clips; give their manifest with --data")
             loading = Loading(device, precision, glance, checkout)
-            source = find_source(model, loading) if model else pretrained_source(backbone, None, loading)
-            if not isinstance(source, Pretrained):
+            found = find_model(model or pretrained_writer(backbone, None, loading), loading)
+            if not (isinstance(found, GlancingModel) and isinstance(found.writer, Pretrained)):
                 raise UserError(f"{model} is not a pretrained model, so it has no stock form to be timed against")
-            result = real_clips.run_bench(source, data, videos or 20, repeats or 1)
+            result = real_clips.run_bench(found.writer, data, videos or 20, repeats or 1)
             lines = _real_clips_report(result)
         else:
             _refuse(backbone, data=data, model=model, **changed(Loading(device, glance=glance)))

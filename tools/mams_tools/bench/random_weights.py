@@ -16,12 +16,12 @@ from mams_core import Batch, Glance, Mams, MamsConfig, without_dropout
 from mams_patches import ranks
 from mams_patches.backbone import load_backbone
 from mams_patches.hooks import Hooks
-from mams_patches.models.captioner import TrainedCaptioner
+from mams_patches.models.captioner import Captioner
 from mams_patches.models.options import Loading
 from mams_patches.models.precision import choose_device, computing_in, run_precision
-from mams_patches.sources import checkout_for
 from mams_patches.training.engines import check_engine
 from mams_patches.training.engines.native import autocast
+from mams_patches.upstream.patched_copy import checkout_for
 from mams_tools.bench.meters import TensorMemory, counted, flop_counter, hardware, spread, timed
 from mams_tools.train.creation import create_run
 from mams_tools.train.planning import Request, make_plan
@@ -87,7 +87,7 @@ def run_bench(
 
 
 def caption(
-    captioner: TrainedCaptioner, mams: Mams, loaded: Any, variant: str, meter: Meter = timed
+    captioner: Captioner, mams: Mams, loaded: Any, variant: str, meter: Meter = timed
 ) -> tuple[list[str], dict[str, float]]:
     """The captions, and what `meter` gives for each stage. A glance belongs to routing."""
     captioner.fast = variant != "upstream"
@@ -116,9 +116,7 @@ def _metered(meter: AbstractContextManager[None], encode: Callable[..., Batch], 
         return encode(*chosen)
 
 
-def compare_captioning(
-    captioner: TrainedCaptioner, mams: Mams, loaded: Any, repeats: int, brief: bool
-) -> dict[str, Any]:
+def compare_captioning(captioner: Captioner, mams: Mams, loaded: Any, repeats: int, brief: bool) -> dict[str, Any]:
     """`brief` runs only what the two speed-ups need, and upstream only in the timed rounds."""
     glancing = Mams(captioner.adapter, MamsConfig.for_method("mams-glance", small_frames=mams.config.small_frames))
     ways = {
@@ -168,9 +166,7 @@ def _ratios(variants: dict[str, dict[str, Any]], timings: dict[str, list[dict[st
     }
 
 
-def compare_training(
-    captioner: TrainedCaptioner, mams: Mams, loaded: Any, repeats: int, precision: str
-) -> dict[str, Any]:
+def compare_training(captioner: Captioner, mams: Mams, loaded: Any, repeats: int, precision: str) -> dict[str, Any]:
     """A step of the baseline against one of MAMS that sends half of the batch to the small module.
 
     It is forward, backward and a fused AdamW update, at a rate of 0 so that every round has the same weights.

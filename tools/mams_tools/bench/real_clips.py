@@ -14,13 +14,12 @@ from typing import Any
 
 import torch
 
-from mams_core import Mams
+from mams.glancing import GlancingModel
 from mams_patches.data.manifest import Clip, read_manifest
-from mams_patches.models.captioning import Prediction, each_prediction
-from mams_patches.models.glance import THUMBNAIL
+from mams_patches.models.glance import FRAMES, THUMBNAIL
 from mams_patches.models.options import Loading, Routing, Wording
 from mams_patches.models.precision import choose_device, choose_precision
-from mams_patches.models.source import Pretrained
+from mams_patches.models.writer import Prediction, Pretrained, Writer
 from mams_tools.bench.meters import hardware, spread, timed
 
 log = logging.getLogger(__name__)
@@ -41,15 +40,14 @@ class Variant:
     batches: bool = True
 
 
-def run_bench(source: Pretrained, manifest: Path, videos: int, repeats: int) -> dict[str, Any]:
+def run_bench(writer: Pretrained, manifest: Path, videos: int, repeats: int) -> dict[str, Any]:
     """On the manifest's first `videos` clips."""
-    clips = source.readable(read_manifest(manifest)[:videos], skip_bad=False)
-    source.decode_each(clips, skip_bad=False)
-    device = choose_device(source.loading.device)
-    tuned = replace(source.loading, precision=choose_precision(source.loading.precision, device))
+    clips = GlancingModel(writer, writer.loading).readable(read_manifest(manifest)[:videos], skip_bad=False)
+    device = choose_device(writer.loading.device)
+    tuned = replace(writer.loading, precision=choose_precision(writer.loading.precision, device))
     plain = min(
         (replace(tuned, precision="fp32"), replace(tuned, precision="bf16")),
-        key=lambda loading: _in_own_process(source, Variant(loading, stock=True), [_opening(clips[0])])["seconds"],
+        key=lambda loading: _in_own_process(writer, Variant(loading, stock=True), [_opening(clips[0])])["seconds"],
     )
     blind = replace(tuned, glance=THUMBNAIL)  # These two controls should not pay for a glance that they ignore.
     variants = {
@@ -57,8 +55,8 @@ def run_bench(source: Pretrained, manifest: Path, videos: int, repeats: int) -> 
         "even": Variant(blind),
         "stock": Variant(plain, stock=True),
         "large": Variant(blind, module="large"),
-        LEVERS[0]: Variant(plain, wording=source.stock_wording, batches=False),
-        LEVERS[1]: Variant(tuned, wording=source.stock_wording, batches=False),
+        LEVERS[0]: Variant(plain, wording=writer.stock_wording, batches=False),
+        LEVERS[1]: Variant(tuned, wording=writer.stock_wording, batches=False),
         LEVERS[2]: Variant(tuned, wording=Wording(beams=1), batches=False),
         LEVERS[3]: Variant(tuned, wording=Wording(beams=1)),
     }
@@ -67,7 +65,7 @@ def run_bench(source: Pretrained, manifest: Path, videos: int, repeats: int) -> 
         for name, variant in variants.items():
             log.info("round %d of %d: %s", repeat + 1, repeats, name)
             chosen = replace(variant, even_frames=rounds["ours"][0]["frames"]) if name == "even" else variant
-            rounds[name].append(_in_own_process(source, chosen, clips))
+            rounds[name].append(_in_own_process(writer, chosen, clips))
     found = {
         name: {
             **each[0],
@@ -78,8 +76,8 @@ def run_bench(source: Pretrained, manifest: Path, videos: int, repeats: int) -> 
     }
     speedups = [slow["seconds"] / quick["seconds"] for slow, quick in zip(rounds["stock"], rounds["ours"], strict=True)]
     return {
-        "backbone": source.backbone,
-        "model": source.name,
+        "backbone": writer.backbone,
+        "model": writer.name,
         "videos": len(clips),
         "repeats": repeats,
         "hardware": hardware()
@@ -103,15 +101,16 @@ def lever_shares(seconds: Sequence[float]) -> dict[str, dict[str, float]]:
     }
 
 
-def _in_own_process(source: Pretrained, variant: Variant, clips: Sequence[Clip]) -> dict[str, Any]:
+def _in_own_process(writer: Pretrained, variant: Variant, clips: Sequence[Clip]) -> dict[str, Any]:
     """So that the peak memory is this variant's alone."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(measure, type(source)(source.name, variant.loading), variant, clips).result()
+        return pool.submit(measure, type(writer)(writer.name, variant.loading), variant, clips).result()
 
 
-def measure(source: Pretrained, variant: Variant, clips: Sequence[Clip]) -> dict[str, Any]:
-    """Seconds and frames a video. Loading the model and a short warm-up are not timed."""
-    contender, seconds = _stock(source) if variant.stock else _ours(source, variant), dict[str, float]()
+def measure(writer: Writer, variant: Variant, clips: Sequence[Clip]) -> dict[str, Any]:
+    """Seconds and frames a video, for any writer. Loading the model and a short warm-up are not timed."""
+    contender = _stock(writer) if variant.stock else _ours(GlancingModel(writer, variant.loading), variant)
+    seconds: dict[str, float] = {}
     contender([_opening(clips[0])])
     with timed(seconds, "all"):
         captions, frames = zip(*contender(clips), strict=True)
@@ -130,30 +129,30 @@ def _opening(clip: Clip) -> Clip:
     return replace(clip, end=min(end, clip.end or end))
 
 
-def _stock(source: Pretrained) -> Contender:
-    stock = source.stock()
+def _stock(writer: Writer) -> Contender:
+    assert isinstance(writer, Pretrained)
+    stock = writer.stock()
     return lambda clips: [stock(clip) for clip in clips]
 
 
-def _ours(source: Pretrained, variant: Variant) -> Contender:
+def _ours(model: GlancingModel, variant: Variant) -> Contender:
     def caption(clips: Sequence[Clip]) -> Captions:
-        with source.open() as captioner:
-            groups = [clips] if variant.batches else [[clip] for clip in clips]
-            source.prepare(captioner, clips, Routing(variant.module), variant.wording)
-            rows = [row for group in groups for row in each_prediction(captioner, group)]
+        groups, config = (
+            [clips] if variant.batches else [[clip] for clip in clips],
+            model.routed(Routing(variant.module)),
+        )
+        rows = [row for group in groups for row in model.predictions([group], config, variant.wording)]
         return [(row["caption"], len(row["frames"])) for row in rows]
 
     def caption_evenly(clips: Sequence[Clip]) -> Captions:
         """Some clips get a frame more than the others, so that the mean is ours."""
-        assert variant.even_frames is not None and source.config is not None
+        assert variant.even_frames is not None
         fewer, with_more = divmod(round(variant.even_frames * len(clips)), len(clips))
         rows: list[Prediction] = []
-        with source.open() as captioner:
-            for count, group in ((fewer + 1, clips[:with_more]), (fewer, clips[with_more:])):
-                even = {"module": "small", "small_frames": count, "glance_selection": "even"}
-                config = source.config.updated(**even if count < captioner.adapter.slots else {"module": "large"})
-                captioner.model.mams = Mams(captioner.adapter, config)
-                rows += each_prediction(captioner, group)
+        for count, group in ((fewer + 1, clips[:with_more]), (fewer, clips[with_more:])):
+            even = {"module": "small", "small_frames": count, "glance_selection": "even"}
+            config = model.config.updated(**even if count < FRAMES else {"module": "large"})
+            rows += model.predictions([group], config, variant.wording)
         return [(row["caption"], len(row["frames"])) for row in rows]
 
     return caption if variant.even_frames is None else caption_evenly

@@ -10,14 +10,14 @@ from typing import Any
 
 import torch
 
+from mams.trained import RunModel
 from mams_patches.data.manifest import Clip, read_manifest, split_of
 from mams_patches.errors import UserError
 from mams_patches.files import is_run, read_record, write_json
 from mams_patches.hooks import Hooks
 from mams_patches.launch import in_background
-from mams_patches.models.captioning import Prediction
 from mams_patches.models.options import Routing
-from mams_patches.sources import RunSource
+from mams_patches.models.writer import Prediction
 from mams_patches.training.checkpoints import is_finished
 from mams_patches.training.run import open_run
 from mams_tools.demo import videos
@@ -75,9 +75,9 @@ def run_demo(out: Path, seed: int) -> dict[str, Any]:
         }
         _train_all(requests)
         for name in RUNS:
-            (predictions,) = predict_clips(RunSource(open_run(out / name)), held_out)
+            (predictions,) = predict_clips(RunModel(open_run(out / name)), held_out)
             methods[name] = _measure(predictions, held_out)
-        learned = RunSource(open_run(out / "mams-learned"))
+        learned = RunModel(open_run(out / "mams-learned"))
         forced = predict_clips(learned, held_out, [Routing("small"), Routing("large")])
         small, large = (_measure(predictions, held_out) for predictions in forced)
         share = methods["mams-learned"]["small_share"]

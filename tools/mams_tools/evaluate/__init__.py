@@ -44,11 +44,11 @@ def evaluate(
     if others:
         raise UserError(f"{run} is not a run: it has no run.json. Give a model as --model, and a manifest as --data")
     with contextlib.redirect_stdout(sys.stderr):
-        from mams_patches.sources import find_source
+        from mams.model import find_model
         from mams_tools.evaluate import evaluation
 
         result = evaluation.evaluate(
-            find_source(name, Loading(device, precision, glance, checkout, decoder, settings=settings)),
+            find_model(name, Loading(device, precision, glance, checkout, decoder, settings=settings)),
             split,
             manifest=data,
             routing=Routing(module, small_share, budget),

@@ -1,5 +1,6 @@
 """Captioning and scoring a split, and the files that keep both."""
 
+import functools
 import hashlib
 import json
 import logging
@@ -8,15 +9,16 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from mams.model import Model
+from mams.trained import RunModel
 from mams_patches.data.manifest import Clip, digest, read_manifest, split_of
 from mams_patches.errors import UserError
 from mams_patches.files import own_output, read_record, require_replaceable, write_json, write_json_lines
 from mams_patches.launch import check_rank_count, run_on_ranks
-from mams_patches.models.captioning import Prediction, predict
+from mams_patches.models.captioner import on_all_ranks
 from mams_patches.models.options import Routing, Wording, changed
-from mams_patches.models.source import Pretrained, Source
+from mams_patches.models.writer import Prediction
 from mams_patches.scoring import METRICS, score
-from mams_patches.sources import RunSource
 from mams_patches.training.run import Run
 
 log = logging.getLogger(__name__)
@@ -26,7 +28,7 @@ _OWN_WORDS = Wording()
 
 
 def predict_clips(
-    source: Source,
+    model: Model,
     clips: Sequence[Clip],
     routings: Sequence[Routing] = (_AS_TRAINED,),
     wording: Wording = _OWN_WORDS,
@@ -34,33 +36,31 @@ def predict_clips(
 ) -> list[list[Prediction]]:
     """The predictions under each of `routings`."""
     for routing in routings:
-        source.routed(routing)
+        model.routed(routing)
     check_rank_count(nproc)
-    return run_on_ranks(nproc, _predict_rank, source, clips, routings, wording)
+    return run_on_ranks(nproc, _predict_rank, model, clips, routings, wording)
 
 
 def _predict_rank(
-    source: Source, clips: Sequence[Clip], routings: Sequence[Routing], wording: Wording
+    model: Model, clips: Sequence[Clip], routings: Sequence[Routing], wording: Wording
 ) -> list[list[Prediction]]:
     results = []
-    with source.open() as captioner:
+    with model.open():
         for routing in routings:
-            source.prepare(captioner, clips, routing, wording)
-            results.append(predict(captioner, clips))
+            config = model.configured(routing, [clips])
+            results.append(on_all_ranks(functools.partial(model.predictions, config=config, wording=wording), clips))
     return results
 
 
-def split_clips(source: Source, split: str, manifest: Path | None, skip_bad: bool) -> tuple[list[Clip], int]:
+def split_clips(model: Model, split: str, manifest: Path | None, skip_bad: bool) -> tuple[list[Clip], int]:
     """The readable clips of a split, and how many were left out."""
-    run = source.run if isinstance(source, RunSource) else None
+    run = model.run if isinstance(model, RunModel) else None
     if manifest is None:
         if run is None:
-            raise UserError(f"{source.name} has no data of its own; give a manifest with --data")
+            raise UserError(f"{model.name} has no data of its own; give a manifest with --data")
         manifest = run.manifest()
     clips = split_of(read_manifest(manifest), split, "; choose one with --split")
-    usable = source.readable(clips, skip_bad)
-    if isinstance(source, Pretrained) and not skip_bad:
-        source.decode_each(usable, skip_bad)  # A score needs every clip, so a bad one should not show only at the end.
+    usable = model.readable(clips, skip_bad)
     return usable, len(clips) - len(usable)
 
 
@@ -80,7 +80,7 @@ def cider_of_each(predictions: Sequence[Prediction], clips: Sequence[Clip]) -> l
 
 
 def evaluate(
-    source: Source,
+    model: Model,
     split: str = "test",
     *,
     manifest: Path | None = None,
@@ -93,20 +93,20 @@ def evaluate(
     out: Path | None = None,
 ) -> dict[str, Any]:
     """Caption and score a split, and keep both in `out`: by default the run's folder, or one named for the model."""
-    clips, skipped = split_clips(source, split, manifest, skip_bad)
+    clips, skipped = split_clips(model, split, manifest, skip_bad)
     for clip in (clip for clip in clips if not clip.captions):
         raise UserError(f"{split} clip {clip.id} has no captions to be scored against; add some, or remove it")
-    of_run = source if isinstance(source, RunSource) else None
+    of_run = model if isinstance(model, RunModel) else None
     own_folder = of_run.run.folder if of_run and of_run.run.manifests else None  # An export is left as it is.
-    folder = out or own_folder or Path("runs", Path(source.name).resolve().name).resolve()
-    name = _result_name(source, split, manifest, clips, routing, wording, out is not None)
+    folder = out or own_folder or Path("runs", Path(model.name).resolve().name).resolve()
+    name = _result_name(model, split, manifest, clips, routing, wording, out is not None)
     predictions_file, metrics_file = folder / "predictions" / f"{name}.jsonl", folder / "metrics" / f"{name}.json"
     if out is not None:  # The default folder is ours, and `own_output` keeps captions that were edited there.
         require_replaceable(predictions_file, _is_evaluated, "a result")
         require_replaceable(metrics_file, lambda path: "small_share" in json.loads(path.read_bytes()), "a result")
-    source.routed(routing)
+    model.routed(routing)
     predictions_file.parent.mkdir(parents=True, exist_ok=True)
-    (predictions,) = predict_clips(source, clips, [routing], wording, nproc)
+    (predictions,) = predict_clips(model, clips, [routing], wording, nproc)
     captions, references = captions_of(predictions), references_of(clips)
     if not _holds(predictions_file, captions):
         metrics_file.unlink(missing_ok=True)  # They are of other captions.
@@ -145,7 +145,7 @@ def _data_name(run: Run | None, split: str, manifest: Path | None, clips: Sequen
 
 
 def _result_name(
-    source: Source,
+    model: Model,
     split: str,
     manifest: Path | None,
     clips: Sequence[Clip],
@@ -154,14 +154,14 @@ def _result_name(
     is_elsewhere: bool,
 ) -> str:
     """Other data or other options get files of their own, so that they cannot replace a run's own result."""
-    run = source.run if isinstance(source, RunSource) else None
+    run = model.run if isinstance(model, RunModel) else None
     parts = [_data_name(run, split, manifest, clips)]
     parts += [f"{key.replace('small_', 'inference_')}={value}" for key, value in changed(routing).items()]
-    others = changed(wording) | {key: getattr(source.loading, key) for key in ("precision", "glance")}
-    if source.loading.settings:
-        others["settings"] = sorted(source.loading.settings.items())
+    others = changed(wording) | {key: getattr(model.loading, key) for key in ("precision", "glance")}
+    if model.loading.settings:
+        others["settings"] = sorted(model.loading.settings.items())
     if run is None or is_elsewhere or others != {"precision": "auto", "glance": None}:
-        parts.append(hashlib.sha256(json.dumps([source.name, others]).encode()).hexdigest()[:8])
+        parts.append(hashlib.sha256(json.dumps([model.name, others]).encode()).hexdigest()[:8])
     return "-".join(parts)
 
 

@@ -17,7 +17,7 @@ from mams_tools import options
 from mams_tools.output import JsonFlag, emit
 
 if TYPE_CHECKING:
-    from mams_patches.models.source import Source
+    from mams.model import Model
 
 log = logging.getLogger(__name__)
 
@@ -53,16 +53,16 @@ def explain(
     if not cutting.is_whole and (data or not videos):
         raise UserError("--segments, --start and --end cut the videos that you name; name some, and leave out --data")
     with contextlib.redirect_stdout(sys.stderr):
-        from mams_patches.sources import find_source
+        from mams.model import find_model
         from mams_tools.explain.page import write_page, write_timelines
 
-        source = find_source(name, Loading(device, precision, glance, checkout))
+        found = find_model(name, Loading(device, precision, glance, checkout))
         clips = list(dict.fromkeys(file_clips(videos)))
         if cutting.is_whole:
-            shown, scored = _shown_and_scored(source, clips, split, data, limit, skip_bad)
-            write_page(source, out, shown, scored)
+            shown, scored = _shown_and_scored(found, clips, split, data, limit, skip_bad)
+            write_page(found, out, shown, scored)
         else:
-            shown, scored = write_timelines(source, out, clips, cutting, skip_bad), []
+            shown, scored = write_timelines(found, out, clips, cutting, skip_bad), []
     emit({"page": str(out.resolve()), "videos": len(shown), "scored_videos": len(scored)}, f"Wrote {out}", as_json)
 
 
@@ -72,19 +72,19 @@ def _is_page(path: Path) -> bool:
 
 
 def _shown_and_scored(
-    source: "Source", clips: list[Clip], split: str, data: Path | None, limit: int, skip_bad: bool
+    model: "Model", clips: list[Clip], split: str, data: Path | None, limit: int, skip_bad: bool
 ) -> tuple[list[Clip], list[Clip]]:
-    from mams_patches.sources import RunSource
+    from mams.trained import RunModel
     from mams_tools.evaluate.evaluation import split_clips
 
-    given = source.readable(clips, skip_bad)
-    is_run = isinstance(source, RunSource)
+    given = model.readable(clips, skip_bad)
+    is_run = isinstance(model, RunModel)
     scored: list[Clip] = []
     if not (is_run or given or data):
         raise UserError("name the videos to explain, or a manifest with --data")
     try:
         if is_run or data:
-            scored, _ = split_clips(source, split, data, skip_bad)
+            scored, _ = split_clips(model, split, data, skip_bad)
     except UserError as error:
         if not given or data is not None:
             raise

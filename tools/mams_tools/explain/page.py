@@ -9,17 +9,15 @@ import jinja2
 import numpy as np
 
 from mams import Caption
-from mams.results import Made
-from mams.streaming import Task, results
+from mams.captions.formats import clock
+from mams.model import Model
+from mams.streaming import Made, Task, results
 from mams_patches.data.manifest import Clip
 from mams_patches.data.segments import Cutting, open_reel
 from mams_patches.errors import UserError
 from mams_patches.files import atomic_path, own_output
-from mams_patches.models.captioning import Prediction
 from mams_patches.models.options import Routing
-from mams_patches.models.source import Source
-from mams_tools.captions.destination import path_of
-from mams_tools.captions.formats import clock
+from mams_patches.models.writer import Prediction
 from mams_tools.evaluate.evaluation import mean_frames, predict_clips
 from mams_tools.explain import pictures
 from mams_tools.explain.pictures import Outcomes, tradeoff
@@ -28,13 +26,13 @@ log = logging.getLogger(__name__)
 _SCORE_NAMES = {"significance": "kept significance", "learned": "router's score", "glance": "coverage"}
 
 
-def write_page(source: Source, out: Path, shown: Sequence[Clip], scored: Sequence[Clip]) -> None:
+def write_page(model: Model, out: Path, shown: Sequence[Clip], scored: Sequence[Clip]) -> None:
     """A card for each of `shown`, and the model's plots from `scored`, which have captions and may be empty."""
-    if (config := source.config) is None:
-        raise UserError(f"{source.name} is a baseline, which routes nothing; explain a run that was trained with MAMS")
+    if (config := model.config) is None:
+        raise UserError(f"{model.name} is a baseline, which routes nothing; explain a run that was trained with MAMS")
     clips = [*scored, *(clip for clip in shown if clip not in scored)]
     forced = config.module_names if scored else config.module_names[-2:]
-    routed, *smaller, small, large = predict_clips(source, clips, [Routing(), *map(Routing, forced)])
+    routed, *smaller, small, large = predict_clips(model, clips, [Routing(), *map(Routing, forced)])
 
     score_name, overview = _SCORE_NAMES[config.router], None
     if scored:
@@ -45,16 +43,16 @@ def write_page(source: Source, out: Path, shown: Sequence[Clip], scored: Sequenc
         frames = mean_frames(outcomes.routed)
         overview = {"videos": count, "split": scored[0].split, "frames": frames, "tradeoff": curve, "plots": plots}
 
-    cards = [_card(clips[i], source.pictures(clips[i]), routed[i], small[i], large[i]) for i in map(clips.index, shown)]
-    _render(source, out, "page.html", config=config, overview=overview, cards=cards, score_name=score_name)
+    cards = [_card(clips[i], model.pictures(clips[i]), routed[i], small[i], large[i]) for i in map(clips.index, shown)]
+    _render(model, out, "page.html", config=config, overview=overview, cards=cards, score_name=score_name)
 
 
-def _render(source: Source, out: Path, template: str, **values: Any) -> None:
+def _render(model: Model, out: Path, template: str, **values: Any) -> None:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("mams_tools.explain"), autoescape=True, undefined=jinja2.StrictUndefined
     )
     page = templates.get_template(template).render(
-        title=Path(source.name).name, description=source.describe(), colours=pictures, **values
+        title=Path(model.name).name, description=model.describe(), colours=pictures, **values
     )
     with own_output(out), atomic_path(out) as partial:
         partial.write_text(page, encoding="utf-8", errors="replace")  # A file name need not be valid text.
@@ -78,18 +76,18 @@ def _card(clip: Clip, frames: np.ndarray | None, routed: Prediction, small: Pred
     return {"clip": clip, "routed": routed, "other": other, "is_small": is_small, "strip": strip}
 
 
-def write_timelines(source: Source, out: Path, clips: Sequence[Clip], cutting: Cutting, skip_bad: bool) -> list[Clip]:
+def write_timelines(model: Model, out: Path, clips: Sequence[Clip], cutting: Cutting, skip_bad: bool) -> list[Clip]:
     """Returns the videos that the page shows."""
     videos: dict[str, list[Caption]] = {}
-    for result in results(source, Task(clips, cutting=cutting, skip_bad=skip_bad)):
+    for result in results(model, Task(clips, cutting=cutting, skip_bad=skip_bad)):
         if isinstance(result, Made):
             videos.setdefault(result.name, []).append(result.caption)
         else:
             log.warning("skipped: %s", result.reason)
     if not (shown := [clip for clip in clips if clip.id in videos]):
         raise UserError("none of the videos can be read")
-    thumbnails = {clip.id: _thumbnails(path_of(clip), videos[clip.id]) for clip in shown}
-    _render(source, out, "timeline.html", videos=videos, thumbnails=thumbnails, clock=clock)
+    thumbnails = {clip.id: _thumbnails(clip.path, videos[clip.id]) for clip in shown}
+    _render(model, out, "timeline.html", videos=videos, thumbnails=thumbnails, clock=clock)
     return shown
 
 

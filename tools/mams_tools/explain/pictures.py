@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from mams_patches.data.manifest import Clip
-from mams_patches.models.captioning import Prediction
+from mams_patches.models.writer import Prediction
 from mams_tools.evaluate.evaluation import cider_of_each, small_share
 
 SMALL, LARGE, GREY = "#0b7a63", "#b3541e", "#6b7280"

@@ -13,11 +13,11 @@ from huggingface_hub import ModelCardData
 
 from mams_patches.backbone import Backbone, describe_backbone
 from mams_patches.errors import UserError
-from mams_patches.files import failures_at, read_record, write_json, write_text
+from mams_patches.files import EXPORTED, failures_at, read_record, write_json, write_text
 from mams_patches.models.text import FROM_CAPTIONS, SPELLING, VOCABULARY, Spelling
 from mams_patches.scoring import METRICS
 from mams_patches.training.checkpoints import WEIGHTS, Checkpoint, chosen_checkpoint, is_finished, new_checkpoint
-from mams_patches.training.run import EXPORTED, Run
+from mams_patches.training.run import Run
 from mams_tools.evaluate.evaluation import METRICS_FORMAT
 
 _FORMAT = 1

@@ -15,19 +15,19 @@ import torch
 from torch import Tensor
 
 from mams_patches import ranks
-from mams_patches.backbone import load_backbone, packages_with
+from mams_patches.backbone import load_backbone
 from mams_patches.data.manifest import Clip
 from mams_patches.errors import UserError
 from mams_patches.hooks import Hooks
 from mams_patches.launch import check_rank_count
-from mams_patches.models.captioner import TrainedCaptioner
-from mams_patches.models.captioning import predict
+from mams_patches.models.captioner import Captioner
 from mams_patches.models.weights import read_weights, save_weights
-from mams_patches.sources import checkout_for
+from mams_patches.models.writer import packages_with
 from mams_patches.training import engines
 from mams_patches.training.run import Run
 from mams_patches.training.settings import EngineSettings
 from mams_patches.upstream.flags import METHOD_FIELDS
+from mams_patches.upstream.patched_copy import checkout_for
 from mams_patches.upstream.recording import Recording, Regression, Trial
 from mams_tools.regress import inputs
 from mams_tools.regress.processes import record
@@ -83,7 +83,7 @@ def run_checks(request: Request) -> tuple[Plan, list[Check]]:
     run = create_run(replace(request, out=folder / "run", data=request.data or folder), plain, known, data_digest="")
     weights, checks = folder / "weights.safetensors", []
 
-    def check_model(captioner: TrainedCaptioner) -> None:
+    def check_model(captioner: Captioner) -> None:
         if request.weights is None and plan.settings.from_scratch:
             inputs.roughen(captioner.model)
         if regression is not None:
@@ -133,13 +133,13 @@ def check_against_reference(
     return [*checks, compare_captions("captions", against, captions, nudged if may_be_tied else None)]
 
 
-def check_decoder(captioner: TrainedCaptioner, clips: Sequence[Clip]) -> Check:
+def check_decoder(captioner: Captioner, clips: Sequence[Clip]) -> Check:
     log.info("captioning with both decoders")
     random = torch.Generator().manual_seed(0)
 
     def captions(fast: bool) -> list[str]:
         captioner.fast = fast
-        return [row["caption"] for row in predict(captioner, clips)]
+        return [row["caption"] for row in captioner.predict(clips)]
 
     def nudged() -> Captions:
         nudge(captioner.model.parameters(), random)
@@ -148,7 +148,7 @@ def check_decoder(captioner: TrainedCaptioner, clips: Sequence[Clip]) -> Check:
     return compare_captions("fast decoder", "upstream's decoder", (captions(True), captions(False)), nudged)
 
 
-def check_update(captioner: TrainedCaptioner, clips: Sequence[Clip], settings: EngineSettings) -> Check:
+def check_update(captioner: Captioner, clips: Sequence[Clip], settings: EngineSettings) -> Check:
     log.info("taking one update")
     captioner.fast = False
     batches = list(captioner.load(clips, with_captions=True))

@@ -14,7 +14,7 @@ from mams_patches.backbone import Backbone
 from mams_patches.data.manifest import Clip, read_manifest, save_feature_file
 from mams_patches.data.video import write_video
 from mams_patches.errors import UserError
-from mams_patches.models.captioner import TrainedCaptioner
+from mams_patches.models.captioner import Captioner
 from mams_patches.models.weights import MAMS_PREFIX, read_weights, save_weights
 from mams_patches.training.run import Run
 from mams_patches.training.run_trainer import RunTrainer
@@ -96,7 +96,7 @@ def with_starting_model(
     run: Run,
     clips: Sequence[Clip],
     checkout: Path | None,
-    use: Callable[[TrainedCaptioner], None],
+    use: Callable[[Captioner], None],
 ) -> None:
     """Start training, so that any `--weights` load as they do there, and `use` the model in place of the first step."""
 

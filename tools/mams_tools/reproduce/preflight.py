@@ -9,12 +9,11 @@ from typing import Any
 import torch
 
 from mams_patches.backbone import describe_backbone, load_backbone
-from mams_patches.data.manifest import read_manifest, split_of
+from mams_patches.data.manifest import read_manifest, split_of, without
 from mams_patches.errors import UserError
 from mams_patches.files import is_run
 from mams_patches.hooks import is_installed
 from mams_patches.launch import check_rank_count
-from mams_patches.models.source import without
 from mams_patches.training.engines import check_engine
 from mams_patches.training.run import open_run
 from mams_patches.training.settings import TrainSettings

@@ -16,13 +16,13 @@ from itertools import groupby
 
 import torch
 
+from mams.trained import RunModel
 from mams_patches.errors import UserError, exit_status, one_line
 from mams_patches.files import is_run, write_json, write_json_lines, write_text
 from mams_patches.hooks import Hooks
 from mams_patches.launch import on_stop_signals, settle_child
 from mams_patches.logs import configure_logging
 from mams_patches.models.options import Loading
-from mams_patches.sources import RunSource
 from mams_patches.training.run import open_run
 from mams_tools.evaluate.evaluation import predict_clips, split_clips
 from mams_tools.reproduce.inputs import fingerprint_files, require_unchanged
@@ -161,7 +161,7 @@ def _work(job: Job, with_timing: bool) -> None:
         gc.collect()
         torch.cuda.empty_cache()
     run, settings = open_run(job.folder), job.plan.settings
-    model = RunSource(run, Loading(checkout=job.checkout))
+    model = RunModel(run, Loading(checkout=job.checkout))
     for split, wanted in groupby(job.missing_captions(), key=lambda each: each[0]):
         modules = [module for _, module in wanted]
         routings = list(map(named_routing, modules))

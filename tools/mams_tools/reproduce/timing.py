@@ -7,14 +7,13 @@ from typing import Any
 
 import torch
 
+from mams.trained import RunModel
 from mams_core import Batch, without_dropout
 from mams_patches import ranks
 from mams_patches.data.manifest import Clip
 from mams_patches.models.calibration import calibration_sample
 from mams_patches.models.captioner import Captioner
-from mams_patches.models.captioning import predict
 from mams_patches.models.options import Loading
-from mams_patches.sources import RunSource
 from mams_patches.training.run import Run
 from mams_tools.bench.meters import hardware, timed
 
@@ -28,13 +27,13 @@ def time_run(run: Run, clips: Sequence[Clip], checkout: Path | None) -> dict[str
     """For each decoder: seconds for one video in each module, and for all of `clips` as they are routed."""
     ranks.start_process_group()
     decoders = {}
-    with RunSource(run, Loading(checkout=checkout)).open() as captioner:
+    with RunModel(run, Loading(checkout=checkout)).open() as captioner:
         captioner.times = None  # Finding when the frames are shown is no part of the paper's work.
         for decoder in DECODERS:
             captioner.fast = decoder == "fast"
             measured = _seconds_per_video(captioner, [clips[i] for i in calibration_sample(len(clips), SAMPLE)])
             with timed(measured, "total_time"):
-                predictions = predict(captioner, clips)
+                predictions = captioner.predict(clips)
             measured["videos_large"] = sum(row["module"] == "large" for row in predictions)
             if run.mams is not None:
                 measured["videos_small"] = len(clips) - measured["videos_large"]

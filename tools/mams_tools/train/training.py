@@ -10,14 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from mams_patches.backbone import load_backbone
-from mams_patches.data.manifest import Clip, digest, read_manifest, split_of
+from mams_patches.data.manifest import Clip, digest, read_manifest, split_of, without
 from mams_patches.errors import UserError, memory_cure
 from mams_patches.files import failures_at, is_run
 from mams_patches.launch import check_rank_count, run_on_ranks
 from mams_patches.models.hub import NotDownloaded, without_downloads
 from mams_patches.models.precision import check_gpu_for_paper_size
-from mams_patches.models.source import without
-from mams_patches.sources import checkout_for
 from mams_patches.training import checkpoints
 from mams_patches.training.checkpoints import is_finished, list_checkpoints
 from mams_patches.training.engines import check_engine
@@ -25,6 +23,7 @@ from mams_patches.training.run import Run, open_run
 from mams_patches.training.run_trainer import RunTrainer, updates_per_epoch
 from mams_patches.training.settings import TrainSettings
 from mams_patches.upstream.checkouts import find_checkout, upstream_names
+from mams_patches.upstream.patched_copy import checkout_for
 from mams_patches.upstream.patching import patch_status
 from mams_tools.train.creation import create_run, require_unused, starting_weights
 from mams_tools.train.planning import Plan, Request, make_plan, plan_of, resumed

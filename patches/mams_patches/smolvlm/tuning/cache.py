@@ -14,8 +14,7 @@ from torch import Tensor
 from mams_patches.data.frame_cache import content_key
 from mams_patches.data.manifest import Clip
 from mams_patches.files import atomic_path
-from mams_patches.models.glance import SIDE
-from mams_patches.smolvlm.videos import Encoder, Footage
+from mams_patches.models.glance import SIDE, Encoder, Footage
 
 log = logging.getLogger(__name__)
 _VERSION = 1  # raise it when the same file would give other pixels, or the same pixels other tokens

@@ -14,7 +14,8 @@ from torch.utils.data import DataLoader, Dataset
 from mams_core import Batch, Glance
 from mams_patches.data.manifest import Clip
 from mams_patches.files import cache_dir, sha256
-from mams_patches.models.captioner import TrainedCaptioner
+from mams_patches.models.captioner import Captioner
+from mams_patches.models.glance import Footage
 from mams_patches.models.options import Wording
 from mams_patches.models.precision import choose_precision, float_type
 from mams_patches.smolvlm.adapter import MAX_TOKENS, SmolVlmAdapter, packed
@@ -24,7 +25,7 @@ from mams_patches.smolvlm.tuning.attention import attend_in_blocks
 from mams_patches.smolvlm.tuning.base_model import find_base_model, find_glance, glance_version
 from mams_patches.smolvlm.tuning.cache import CachedFootage, TokenCache
 from mams_patches.smolvlm.tuning.settings import SmolVlmSettings
-from mams_patches.smolvlm.videos import Footage, FrozenGlance, encoded_whole, glanced
+from mams_patches.smolvlm.videos import FrozenGlance, encoded_whole, glanced
 
 _ADAPTER = ".lora_"
 Sample = tuple[Clip, list[list[int]]]
@@ -46,7 +47,7 @@ class _Samples(Dataset[Sample]):
         return clip, [self.prompter.answer(caption)[: self.settings.max_tokens] for caption in captions]
 
 
-class TunedCaptioner(TrainedCaptioner):
+class TunedCaptioner(Captioner):
     """`model` holds what is trained. A frozen encoder stays outside it, where no engine changes its precision."""
 
     adapter: SmolVlmAdapter

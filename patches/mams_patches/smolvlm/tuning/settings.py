@@ -8,12 +8,12 @@ import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator
 
 from mams_patches.data.manifest import Clip
-from mams_patches.models.glance import DINO
-from mams_patches.models.options import Precision
+from mams_patches.models.glance import DINO, DINO_COVERAGE, FRAMES, SMALL_FRAMES
+from mams_patches.models.options import QUESTIONS, Precision
 from mams_patches.models.precision import native_precision
-from mams_patches.smolvlm.adapter import BEAMS, FRAMES
-from mams_patches.smolvlm.model import DEFAULT_NAME, DINO_COVERAGE, SMALL_FRAMES
-from mams_patches.smolvlm.text import COUNTS, QUESTIONS
+from mams_patches.smolvlm.adapter import BEAMS
+from mams_patches.smolvlm.model import DEFAULT_NAME
+from mams_patches.smolvlm.text import COUNTS
 from mams_patches.training.settings import TrainSettings
 
 

@@ -20,8 +20,8 @@ from mams_patches.backbone import BENCH_CAPTION, load_backbone
 from mams_patches.data.manifest import Clip
 from mams_patches.files import write_json
 from mams_patches.models.text import build_vocabulary
-from mams_patches.sources import checkout_for
 from mams_patches.upstream.flags import METHOD_FIELDS
+from mams_patches.upstream.patched_copy import checkout_for
 from mams_tools.bench.meters import TensorMemory
 from mams_tools.reproduce.catalog import catalog
 from mams_tools.reproduce.memory import COUNTS, FORMAT, count_name, micro_batch

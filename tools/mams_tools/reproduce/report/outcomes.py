@@ -13,7 +13,7 @@ from mams_patches.data.manifest import read_manifest, split_of
 from mams_patches.data.text_files import TextFile
 from mams_patches.errors import TrainingError, UserError
 from mams_patches.files import read_record, write_json
-from mams_patches.models.captioning import Prediction
+from mams_patches.models.writer import Prediction
 from mams_patches.scoring.corpus import Tokenizer, build_corpus
 from mams_patches.scoring.java import JavaError, java_command
 from mams_patches.scoring.scores import METRICS, RESAMPLES, resampled, scored_systems

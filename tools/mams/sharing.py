@@ -8,22 +8,17 @@ from dataclasses import replace
 from multiprocessing.connection import Client, Listener
 from pathlib import Path
 
-from mams.results import Made, Skipped
-from mams.streaming import Task, results
+from mams.model import Model
+from mams.streaming import Made, Skipped, Task, results
 from mams_patches import ranks
-from mams_patches.launch import run_on_ranks
-from mams_patches.models.source import Source
+from mams_patches.launch import check_rank_count, run_on_ranks
 
 Take = Callable[[Made | Skipped], None]
 
 
-def caption_on_ranks(count: int, source: Source, task: Task, take: Take) -> None:
+def caption_on_ranks(count: int, model: Model, task: Task, take: Take) -> None:
     """`take` is called for one result at a time, and what it raises stops every rank."""
-    if count == 1:
-        with contextlib.closing(results(source, task)) as coming:
-            for result in coming:
-                take(result)
-        return
+    check_rank_count(count)
     turn, finished, stopped = threading.Lock(), threading.Barrier(count), threading.Event()
 
     def serve(listener: Listener) -> None:
@@ -46,13 +41,13 @@ def caption_on_ranks(count: int, source: Source, task: Task, take: Take) -> None
         for _ in range(count):
             threading.Thread(target=serve, args=(listener,), daemon=True).start()
         try:
-            run_on_ranks(count, _caption_share, source, task, listener.address)
+            run_on_ranks(count, _caption_share, model, task, listener.address)
         finally:
             with turn:
                 stopped.set()
 
 
-def _caption_share(source: Source, task: Task, address: str) -> None:
+def _caption_share(model: Model, task: Task, address: str) -> None:
     videos = task.videos[ranks.rank() :: ranks.world_size()]
     with Client(address) as writer:
 
@@ -61,5 +56,9 @@ def _caption_share(source: Source, task: Task, address: str) -> None:
             if (failure := writer.recv()) is not None:
                 raise failure
 
-        caption_on_ranks(1, source, replace(task, videos=videos, budgeted=task.budgeted or task.videos), hand_over)
+        with contextlib.closing(
+            results(model, replace(task, videos=videos, budgeted=task.budgeted or task.videos))
+        ) as coming:
+            for result in coming:
+                hand_over(result)
         hand_over(None)

@@ -1,15 +1,14 @@
-"""Finding the model that a name stands for: a run, a script's checkpoint, a folder, or a model on the hub."""
+"""Models that a backbone builds, and that plan for themselves: a run, or an upstream script's checkpoint."""
 
 import contextlib
 import functools
-import importlib
 import logging
 import os
 import shutil
 import tempfile
 import weakref
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,13 +16,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from mams.model import Groups, Model, fingerprint_of
+from mams_core import MamsConfig, without_dropout
 from mams_patches import ranks
 from mams_patches.backbone import (
     Backbone,
     UpstreamBackbone,
     load_backbone,
     load_upstream_backbone,
-    packages_with,
     upstream_backbones,
 )
 from mams_patches.data.manifest import Clip, read_manifest
@@ -33,63 +33,23 @@ from mams_patches.data.video import Frames, Sample
 from mams_patches.errors import UserError, memory_cure
 from mams_patches.files import RECORD, is_run
 from mams_patches.models.calibration import calibrate_stopped_run
-from mams_patches.models.captioner import Captioner, TrainedCaptioner
-from mams_patches.models.hub import model_folder, read_model_json
-from mams_patches.models.options import Loading, Routing, Wording
+from mams_patches.models.captioner import Captioner
+from mams_patches.models.hub import model_folder
+from mams_patches.models.options import Loading, Wording
 from mams_patches.models.precision import choose_device, computing_in, run_precision
-from mams_patches.models.source import Pretrained, Source
 from mams_patches.models.weights import load_exactly
-from mams_patches.training.checkpoints import Checkpoint, chosen_checkpoint, is_finished
-from mams_patches.training.run import EXPORTED, Run, open_run
+from mams_patches.models.writer import Prediction
+from mams_patches.training.checkpoints import WEIGHTS, Checkpoint, chosen_checkpoint, is_finished
+from mams_patches.training.run import Run, open_run
 from mams_patches.training.settings import EngineSettings
-from mams_patches.upstream.checkouts import upstream_names
 from mams_patches.upstream.flags import METHOD_FIELDS
-from mams_patches.upstream.patched_copy import patched_checkout
+from mams_patches.upstream.patched_copy import checkout_for, patched_checkout
 from mams_patches.upstream.saved import SavedModel
 
 log = logging.getLogger(__name__)
-DEFAULT_BACKBONE = "smolvlm"
 
 
-def find_source(name: str | None, loading: Loading) -> Source:
-    """Without a name, the default pretrained model."""
-    # Upstream's commands may name a checkpoint by the folder that holds its model.bin.
-    for path in (Path(name), Path(name, "model.bin")) if name is not None else ():
-        if os.path.isfile(path):  # noqa: PTH113 - It is False where Path's raises.
-            return ScriptSource(path, loading)
-    if loading.settings:
-        raise UserError("only a checkpoint file of an upstream script takes settings; leave out --set")
-    if name is not None and is_run(Path(name)):
-        return RunSource(open_run(Path(name)), loading)
-    if name is None:
-        return pretrained_source(DEFAULT_BACKBONE, None, loading)
-    if Path(name).exists() and not (Path(name) / "config.json").is_file():
-        raise UserError(
-            f"{name} is neither a run, which has a {RECORD}, nor a model's folder, with a config.json; "
-            "for a checkpoint of an upstream script, give its file"
-        )
-    kind = read_model_json(model_folder(name, needed=()) / "config.json").get("model_type")
-    if kind == EXPORTED:
-        return RunSource(open_run(model_folder(name, (RECORD, "assets/*", "checkpoints/*/*"))), loading, name=name)
-    if kind not in (known := packages_with("pretrained")):
-        raise UserError(f"{name} is a {kind} model, and only {', '.join(known)} captions without a run of `mams train`")
-    return pretrained_source(kind, name, loading)
-
-
-def pretrained_source(backbone: str, name: str | None, loading: Loading) -> Pretrained:
-    kind: type[Pretrained] = importlib.import_module(f"mams_patches.{backbone}.pretrained").PRETRAINED
-    return kind(name or kind.default_name, loading)
-
-
-def checkout_for(backbone: str, explicit: Path | None) -> Path | None:
-    if backbone in upstream_names():
-        return patched_checkout(backbone, explicit)
-    if explicit is not None:
-        raise UserError(f"the {backbone} backbone needs no checkout; leave out --checkout")
-    return None
-
-
-class TrainedSource(Source):
+class TrainedModel(Model):
     """A model that a `Backbone` builds from a run's record. On a GPU it captions in its training's precision."""
 
     def __init__(self, run: Run, loading: Loading, name: str, backbone: Backbone[Any], checkout: Path | None) -> None:
@@ -105,7 +65,7 @@ class TrainedSource(Source):
         self._kept: Captioner | None = None
 
     @abstractmethod
-    def _load_weights(self, captioner: TrainedCaptioner) -> None: ...
+    def _load_weights(self, captioner: Captioner) -> None: ...
 
     def _memory_cure(self) -> str:
         return f"lower --beams, or eval_batch_size from {self.batch_size} with --set"
@@ -129,8 +89,31 @@ class TrainedSource(Source):
             captioner.read, captioner.times = self._reader.read, self._reader.times
             precision = run_precision(self.loading.precision, self._settings.precision, device)
             captioner.autocast = functools.partial(computing_in, precision, device)
-            self._kept = captioner if self.stays_open else None
+            self._kept = captioner
+            if not self.stays_open:
+                stack.callback(setattr, self, "_kept", None)
             yield captioner
+
+    def within_budget(self, config: MamsConfig, groups: Groups, budget: float) -> MamsConfig:
+        with self.open() as captioner, without_dropout(captioner.model):
+            assert captioner.mams is not None
+            captioner.mams.config = config
+            captioner.mams.fit_budget((batch for group in groups for batch in captioner.batches(group)), budget)
+            return captioner.mams.config
+
+    def predictions(
+        self, groups: Groups, config: MamsConfig | None, wording: Wording, eager: bool = False
+    ) -> Iterator[Prediction]:
+        with self.open() as captioner:
+            self._set_up(captioner, config, wording)
+            for row in captioner.predictions(groups, eager):
+                yield row
+                self._set_up(captioner, config, wording)  # The caller may have captioned with other options meanwhile.
+
+    def _set_up(self, captioner: Captioner, config: MamsConfig | None, wording: Wording) -> None:
+        captioner.word(wording)
+        if captioner.mams is not None and config is not None:
+            captioner.mams.config = config
 
     def unreadable(self, clips: Sequence[Clip], skip_bad: bool) -> list[Clip]:
         if skip_bad or self.reads == "features" or any(clip.video is None for clip in clips):
@@ -142,14 +125,14 @@ class TrainedSource(Source):
 
         return for_each_video(check, clips, self._settings.workers, skip_bad, "Checking")
 
-    def decode(self, reel: Reel, clip: Clip, count: int) -> Frames | Sample:
+    def decode(self, reel: Reel, clip: Clip) -> Frames | Sample:
         return self._reader.decode(reel, clip)
 
     def pictures(self, clip: Clip) -> np.ndarray | None:
         return self._reader.pictures(clip)
 
 
-class RunSource(TrainedSource):
+class RunModel(TrainedModel):
     """A checkpoint of a run, by default its chosen one."""
 
     def __init__(
@@ -165,18 +148,16 @@ class RunSource(TrainedSource):
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         """Each rank builds its own model."""
-        return RunSource, (self.run, self.loading, self.checkpoint, self.name)
+        return RunModel, (self.run, self.loading, self.checkpoint, self.name)
 
-    def _load_weights(self, captioner: TrainedCaptioner) -> None:
+    def _load_weights(self, captioner: Captioner) -> None:
         load_exactly(captioner.model, self.checkpoint.weights)
 
     def _memory_cure(self) -> str:
         return f"lower --beams, or eval_batch_size from {self.batch_size} in {self.run.folder / RECORD}"
 
-    def prepare_for(
-        self, captioner: Captioner, groups: Iterable[Sequence[Clip]], routing: Routing, wording: Wording
-    ) -> None:
-        super().prepare_for(captioner, groups, routing, wording)
+    def _set_up(self, captioner: Captioner, config: MamsConfig | None, wording: Wording) -> None:
+        super()._set_up(captioner, config, wording)
         calibrate_stopped_run(captioner, self._training_clips, self._settings.calibration_clips, self.name)
 
     def _training_clips(self) -> list[Clip]:
@@ -186,8 +167,21 @@ class RunSource(TrainedSource):
     def describe(self) -> str:
         return f"{self.run.method} on {self.backbone}, {self.run.size} size, seed {self.run.seed}"
 
+    def identity(self) -> dict[str, Any]:
+        checksum = self.checkpoint.checksums.get(WEIGHTS)  # It has just been verified, and gigabytes take seconds.
+        return super().identity() | {
+            "model": f"sha256:{checksum[:32]}" if checksum else fingerprint_of(self.checkpoint.folder)
+        }
 
-class ScriptSource(TrainedSource):
+
+def find_run(name: str, loading: Loading) -> RunModel:
+    """A run's folder, or an export on the hub."""
+    if is_run(Path(name)):
+        return RunModel(open_run(Path(name)), loading)
+    return RunModel(open_run(model_folder(name, (RECORD, "assets/*", "checkpoints/*/*"))), loading, name=name)
+
+
+class CheckpointModel(TrainedModel):
     """A checkpoint that an upstream script saved. A run that lasts as long as this object describes its model."""
 
     _backbone: UpstreamBackbone[Any]
@@ -215,10 +209,13 @@ class ScriptSource(TrainedSource):
         self._reader = backbone.script_reader(self._settings)
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        return ScriptSource, (self.path, self.loading)
+        return CheckpointModel, (self.path, self.loading)
 
-    def _load_weights(self, captioner: TrainedCaptioner) -> None:
+    def _load_weights(self, captioner: Captioner) -> None:
         self._backbone.load_upstream_weights(captioner, self._settings, self.path)
 
     def describe(self) -> str:
         return f"{self.run.method} on {self.backbone}, trained by upstream's script"
+
+    def identity(self) -> dict[str, Any]:
+        return super().identity() | {"model": fingerprint_of(self.path)}

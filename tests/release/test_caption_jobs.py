@@ -1,0 +1,65 @@
+"""Jobs that commit 07df5d4 left half done, with journals of format 1."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+from release.record_caption_jobs import JOBS, add_videos, arguments
+from release.recorded import LATER_FOLDER, assert_holds
+from support.shades import read_rows, write_rows
+
+STORED = LATER_FOLDER / "captions"
+
+
+@pytest.fixture
+def begun(tmp_path, monkeypatch, command):
+    """Moves into a copy of a job, and returns a function that runs its command."""
+
+    def copy(job):
+        monkeypatch.chdir(shutil.copytree(STORED / "half" / job, tmp_path / job))
+        add_videos()
+        return lambda: json.loads(command(*arguments(job), "--json"))
+
+    return copy
+
+
+@pytest.mark.parametrize("job", JOBS)
+def test_it_is_finished_as_the_release_would_have(begun, job):
+    run = begun(job)
+    printed = run()
+    assert (len(printed["captions"]), printed["other_options"]) == (2 if "film" in JOBS[job] else 6, [])
+    for whole in (path for path in (STORED / "whole" / job).rglob("*") if path.is_file()):
+        ours = whole.relative_to(STORED / "whole" / job)
+        if job == "jsonl":
+            assert_holds(read_rows(ours), read_rows(whole))
+        else:  # Rows are now named from their file's folder.
+            assert ours.read_bytes() == whole.read_bytes().replace(b"clips/", b"../clips/")
+    assert run()["captions"] == [] and not list(Path().rglob("*.bak"))
+    assert all("text" not in path.read_text() for path in Path().rglob("*.journal"))
+
+
+@pytest.mark.parametrize("missing", [1, 30])
+def test_a_last_row_that_was_cut_short_is_made_again(begun, missing):
+    run = begun("jsonl")
+    os.truncate("all.jsonl", Path("all.jsonl").stat().st_size - missing)
+    run()
+    assert_holds(read_rows("all.jsonl"), read_rows(STORED / "whole" / "jsonl" / "all.jsonl"))
+
+
+def test_a_file_that_was_corrected_and_sorted_since_goes_on(begun):
+    run = begun("csv")
+    rows = read_rows("labels/all.csv")
+    write_rows("labels/all.csv", [*rows[:0:-1], rows[0] | {"caption": "mine"}])
+    assert len(run()["captions"]) == 6
+    rows = read_rows("labels/all.csv")
+    assert (rows[5]["video"], rows[5]["caption"], len(rows)) == ("../clips/test-08.mkv", "mine", 12)
+
+
+def test_a_video_that_was_replaced_since_is_captioned_again(begun):
+    run = begun("sidecar-txt")
+    shutil.copyfile("clips/test-10.mkv", "clips/test-08.mkv")
+    run()
+    assert Path("clips/test-08.txt").read_bytes() == Path("clips/test-10.txt").read_bytes()

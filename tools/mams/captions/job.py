@@ -1,0 +1,355 @@
+"""Captioning videos into a file or into sidecars: which are left to do, and where each caption goes."""
+
+import hashlib
+import logging
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import asdict, dataclass, field, fields, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import filelock
+
+from mams.captions.file import CaptionFile, lock_of, writing
+from mams.captions.formats import FORMATS
+from mams.captions.journal import FOLDER, Entry, real_name, size_of
+from mams.captions.matching import Place, match
+from mams.inputs import file_clips
+from mams.streaming import Made, Skipped, Task, results
+from mams_patches.data.fields import some_of
+from mams_patches.data.manifest import Clip
+from mams_patches.data.segments import Cutting
+from mams_patches.data.video.finding import PassedOver, without_suffix
+from mams_patches.errors import UserError
+
+if TYPE_CHECKING:
+    from mams.model import Model
+
+log = logging.getLogger(__name__)
+Sidecar = Literal["txt", "srt", "vtt"]
+_OUT_SUFFIXES = (".jsonl", ".csv", ".srt", ".vtt")
+_OWN_SUFFIXES = (*_OUT_SUFFIXES, ".txt", ".bak")
+
+
+@dataclass
+class Summary:
+    """What a job did. Videos are named as they were given."""
+
+    made: int = 0
+    """Captions, of which a video has one for each segment."""
+    already_captioned: int = 0
+    skipped: dict[str, str] = field(default_factory=dict)
+    """The reason, for each video or folder that could not be read."""
+    other_options: list[str] = field(default_factory=list)
+    """The videos that keep captions by another model, or with other options."""
+    deleted: list[str] = field(default_factory=list)
+    """Those whose rows the user has deleted."""
+    to_check: list[str] = field(default_factory=list)
+    """Those that keep a caption of the user's, though it may be of other content."""
+
+
+@dataclass(frozen=True)
+class Output:
+    """Where captions go, if anywhere, and of which share of the videos."""
+
+    out: Path | None = None
+    sidecar: Sidecar | None = None
+    overwrite: bool = False
+    prefix: str | None = None
+    shard: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.out and self.sidecar:
+            raise UserError("--out and --sidecar both say where the captions go; give only one")
+        if self.overwrite and not self.kind:
+            raise UserError("--overwrite replaces what --out or --sidecar wrote; give one of them, or leave it out")
+        if self.out and (self.out.suffix.lower() not in _OUT_SUFFIXES or self.out.is_dir()):
+            raise UserError(f"--out must name a file that ends in {', '.join(_OUT_SUFFIXES)}, not {self.out}")
+        if self.sidecar not in (None, "txt", "srt", "vtt"):
+            raise UserError(f"--sidecar must be txt, srt or vtt, not {self.sidecar!r}")
+        if self.shard is not None:
+            shard = re.fullmatch(r"(\d{1,9})/(\d{1,9})", self.shard)
+            if not shard or not 1 <= int(shard[1]) <= int(shard[2]):
+                raise UserError(f"--shard takes I/N with I from 1 to N, such as 1/4, not {self.shard!r}")
+
+    @property
+    def kind(self) -> str | None:
+        return self.out.suffix[1:].lower() if self.out else self.sidecar
+
+    @property
+    def usual_segments(self) -> Literal["scenes"] | None:
+        return "scenes" if self.kind in ("srt", "vtt") else None
+
+    def takes(self, video: Path) -> bool:
+        """By its name and size, which are the same on every machine and whatever else the folder holds."""
+        if self.shard is None:
+            return True
+        index, count = map(int, self.shard.split("/"))
+        return (
+            int(hashlib.sha256(b"%d/%s" % (size_of(video), os.fsencode(video.name))).hexdigest(), 16) % count
+            == index - 1
+        )
+
+
+class Job(ExitStack):
+    """Entering one checks all that can be checked without the model, which may take minutes to download."""
+
+    def __init__(self, paths: Sequence[Path], output: Output, skip_bad: bool) -> None:
+        super().__init__()
+        self.output, self.summary, self.passed, self._skips = (
+            output,
+            Summary(),
+            PassedOver(),
+            skip_bad or bool(output.kind),
+        )
+        self._given = self._find(paths)
+        self.videos = [clip for clip in self._given if output.takes(clip.path)]
+        self.summary.skipped |= {str(path): reason for path, reason in self.passed.unreadable.items()}
+        self._places: dict[str, Place] = {}
+
+    def __enter__(self) -> "Job":
+        with ExitStack() as stack:
+            if self.output.out:
+                self._open_out(self.output.out, stack)
+            elif self.output.sidecar:
+                self._open_sidecars()
+            self.push(stack.pop_all())
+        return self
+
+    def run(
+        self,
+        model: "Model",
+        task: Task,
+        nproc: int = 1,
+        begin: Callable[[], None] = lambda: None,
+        show: Callable[[Made | Skipped], None] = lambda result: None,
+    ) -> None:
+        """Caption what is left, with the options of `task`. `show` gets each result once it is stored."""
+        model.routed(task.routing)
+        options = _options_of(model, task, self.output.prefix) if self._places else {}
+        overwriting = model.loading.precision if self.output.overwrite else None
+        task = self._resume(replace(task, videos=self.videos, skip_bad=True), options, overwriting)
+        self.summary.already_captioned = len(self.videos) - len(task.videos)
+        begun = set(task.reached)
+
+        def take(result: Made | Skipped) -> None:
+            if isinstance(result, Skipped):
+                if not self._skips:
+                    raise UserError(
+                        result.reason + " With --skip-bad or --out, the rest are captioned." * (len(self.videos) > 1)
+                    )
+                log.warning("skipped: %s", result.reason)
+                self.summary.skipped[result.name] = result.reason
+            else:
+                if place := self._places.get(result.name):
+                    start, end = result.span or (None, None)
+                    entry = Entry(
+                        "", options=options, reached=end if result.progress < 1 else None, overwriting=overwriting
+                    )
+                    values = result.values(self.output.prefix, place.name) | {"start": start, "end": end}
+                    place.file.add(place.own(entry), values, result.name not in begun)
+                    begun.add(result.name)
+                self.summary.made += 1
+            show(result)
+
+        begin()
+        if (count := min(nproc, len(task.videos))) > 1:
+            from mams.sharing import caption_on_ranks
+
+            caption_on_ranks(count, model, task, take)
+        else:
+            with closing(results(model, task)) as coming:
+                for result in coming:
+                    take(result)
+        self._finish()
+
+    def require_a_readable_video(self) -> None:
+        if self.videos and not self.summary.made and all(clip.id in self.summary.skipped for clip in self.videos):
+            raise UserError(f"none of the videos can be read: {some_of([clip.id for clip in self.videos])}")
+
+    def _find(self, paths: Sequence[Path]) -> list[Clip]:
+        """Each video once. A shell's `clips/*` may name caption files, and folders that hold no video."""
+        if self.output.kind:
+            paths = [path for path in paths if path.suffix.lower() not in _OWN_SUFFIXES or path.is_dir()] or paths
+        found: dict[str, Clip] = {}
+        for number, path in enumerate(paths, 1):
+            try:
+                for clip in file_clips([path], self.passed):
+                    found.setdefault(real_name(clip.path) if self.output.kind else clip.id, clip)
+            except UserError as error:
+                is_only_hope = number == len(paths) and not found
+                if is_only_hope or not self._skips or not os.path.lexists(path):
+                    raise
+                if path not in self.passed.unreadable:
+                    log.warning("warning: %s", self.passed.unreadable.setdefault(path, str(error)))
+        return list(found.values())
+
+    def _open_out(self, out: Path, stack: ExitStack) -> None:
+        path, names_videos = Path(real_name(out)), FORMATS[out.suffix[1:].lower()].names_videos
+        if not names_videos and len(self.videos) > 1:
+            cure = f"use --sidecar {self.output.kind}"
+            raise UserError(f"{out} can hold the subtitles of one video, not {len(self.videos)}; {cure}")
+        with writing(path):
+            try:
+                stack.enter_context(lock_of(path, is_sidecar=False).acquire(timeout=0))
+            except filelock.Timeout:
+                raise UserError(f"another process is writing {out}; wait for it, or give each its own --out") from None
+            if path.exists():
+                path.open("ab").close()
+        file = CaptionFile(path, False, self.output.overwrite)
+        self._places = {clip.id: _place(file, clip) for clip in self.videos}
+        if names_videos:  # A changed video may belong to another shard now, and its old rows are still here.
+            others = (clip for clip in self._given if clip.id not in self._places)
+            self._places |= {clip.id: place for clip in others if (place := _place(file, clip)).rows}
+        elif (owner := self._other_owner(*self._places.values())) is not None:
+            raise UserError(f"{out} holds the subtitles of {owner}; give another --out")
+
+    def _open_sidecars(self) -> None:
+        owners: dict[str, str] = {}
+        paths = {clip.id: Path(f"{without_suffix(clip.path)}.{self.output.sidecar}") for clip in self._given}
+        for name, path in paths.items():
+            if (owner := owners.setdefault(real_name(path), name)) != name:
+                raise _shared(owner, name, path)
+        for clip in self.videos:
+            if (path := paths[clip.id]).is_dir():
+                raise UserError(f"{path} is a folder, so it cannot hold a caption; rename it, or use --out")
+            if (self.output.overwrite or not path.exists()) and not os.access(path.parent, os.W_OK):
+                raise UserError(f"cannot write into {path.parent}; change its permissions, or use --out")
+            file = CaptionFile(Path(real_name(path)), True, self.output.overwrite)
+            self._places[clip.id] = place = Place(file, clip.path.name, clip.path)
+            if (other := self._other_owner(place)) is not None:
+                raise _shared(other, clip.id, path)
+
+    def _other_owner(self, place: Place | None = None) -> str | None:
+        """The video that a file of one video was made for, if that is another one and is still there."""
+        if place is None or self.output.overwrite or not place.rows or not (name := place.entry.video):
+            return None
+        owner = place.file.path.parent / name
+        return name if owner.exists() and not (place.video.exists() and owner.samefile(place.video)) else None
+
+    def _neighbours(self) -> Iterator[CaptionFile]:
+        """The folders' other sidecars. A renamed video has left its caption in one."""
+        own = {file.path for file in self._files}
+        for folder in {path.parent for path in own} if self.output.sidecar else ():
+            for journal in folder.glob(f"{FOLDER}/*.{self.output.sidecar}.journal"):
+                if (path := folder / journal.stem) not in own and not path.is_dir():
+                    yield CaptionFile(path, True, False)
+
+    def _resume(self, task: Task, options: Mapping[str, Any], overwriting: str | None) -> Task:
+        """`task` without what the files hold."""
+        if not self._places:
+            return task
+        doubted = set(match(list(self._places.values()), self._neighbours))
+        left, budgeted, reached, differing = [], [], {}, set[str]()
+        for clip in task.videos:
+            place = self._places[clip.id]
+            entry, file = place.entry, place.file
+            is_due, goes_on_from = _due(place, options, overwriting, place in doubted)
+            if draft := file.drafts.get(place.key):
+                is_same = draft[0].is_of(place.fingerprint or "") and draft[0].options == options
+                if is_due and is_same and overwriting in (None, draft[0].overwriting):
+                    goes_on_from = draft[0].reached
+                else:
+                    del file.drafts[place.key]
+                    file.is_journal_outdated = True
+            if goes_on_from is not None:
+                reached[clip.id] = goes_on_from
+            if is_due:
+                left.append(clip)
+            elif place in doubted:
+                self.summary.to_check.append(clip.id)
+            elif not place.rows:
+                self.summary.deleted.append(clip.id)
+            elif entry.options not in (None, options):
+                self.summary.other_options.append(clip.id)
+                differing |= _differences(entry.options or {}, options)
+            if is_due or entry.options == options:
+                budgeted.append(clip)  # The finished ones too, so that the rest are routed as in an unbroken run.
+        self.summary.to_check += [
+            name for name, place in self._places.items() if place in doubted and not self.output.takes(place.video)
+        ]
+        self._save_journals()
+        _tell(self.summary, differing)
+        return replace(task, videos=left, reached=reached, budgeted=budgeted)
+
+    def _finish(self) -> None:
+        for file in self._files:
+            file.flush()
+        for place in self._places.values():
+            place.file.note(place.key, replace(place.entry, overwriting=None))
+        self._save_journals()
+
+    def _save_journals(self) -> None:
+        for file in self._files:
+            if file.is_journal_outdated and os.access(file.path.parent, os.W_OK):
+                file.save_journal()
+
+    @property
+    def _files(self) -> list[CaptionFile]:
+        return list(dict.fromkeys(place.file for place in self._places.values()))
+
+
+def _due(
+    place: Place, options: Mapping[str, Any], overwriting: str | None, is_doubted: bool
+) -> tuple[bool, float | None]:
+    """Whether the video is to be captioned, and where its rows end if they are continued."""
+    entry = place.entry
+    if overwriting:
+        is_untouched = [row.digest for row in place.rows] == entry.written
+        # What an interrupted --overwrite has made is not made again.
+        if is_doubted or (entry.overwriting, entry.options) != (overwriting, options) or not is_untouched:
+            return True, None
+    elif not place.rows and not (place.file.exists and entry.is_of(place.fingerprint or "")):
+        return True, None
+    if entry.reached is None or is_doubted:
+        return False, None
+    if _differences(entry.options or {}, options).isdisjoint(each.name.replace("_", "-") for each in fields(Cutting)):
+        return True, entry.reached
+    return not place.corrections, None
+
+
+def _place(file: CaptionFile, clip: Clip) -> Place:
+    """A row names its video from the file's own folder, unless it was given by its absolute path."""
+    folder, real = file.path.parent, real_name(clip.path)
+    try:
+        # The first keeps a link to a folder, unless `..` behind one leads elsewhere.
+        names = [os.path.relpath(path, folder) for path in (clip.path, real)]
+    except ValueError:  # On another drive.
+        names = [real]
+    name = next(name for name in names if real_name(folder / name) == real)
+    if Path(clip.id).is_absolute() and file.format.names_videos:
+        return Place(file, file.format.spelled(clip.id), clip.path, name)
+    return Place(file, file.format.spelled(name), clip.path)
+
+
+def _options_of(model: "Model", task: Task, prefix: str | None) -> dict[str, Any]:
+    """By the options' names. The device and the precision are left out, so that another machine can go on."""
+    chosen = asdict(task.wording) | asdict(task.routing) | asdict(task.cutting) | {"prefix": prefix or None}
+    if chosen["detail"] == "brief":
+        chosen["detail"] = None
+    return {name.replace("_", "-"): value for name, value in (chosen | model.identity()).items() if value is not None}
+
+
+def _differences(first: Mapping[str, Any], second: Mapping[str, Any]) -> set[str]:
+    return {name for name in {*first, *second} if first.get(name) != second.get(name)}
+
+
+def _tell(summary: Summary, differing: set[str]) -> None:
+    if names := summary.other_options:
+        options = " or ".join(f"--{name}" for name in sorted(differing))
+        log.warning(
+            "videos that keep captions made with another %s: %d; --overwrite replaces those", options, len(names)
+        )
+    if names := summary.deleted:
+        log.warning("deleted rows stay deleted; to get one back, give its video with --overwrite: %s", some_of(names))
+    if names := summary.to_check:
+        cure = "Edit each, or replace it with --overwrite"
+        log.warning(
+            "warning: you changed the captions of %s, but they may be of other content. %s", some_of(names, 20), cure
+        )
+
+
+def _shared(first: str, second: str, sidecar: Path) -> UserError:
+    return UserError(f"{first} and {second} would share {sidecar.name}; rename one of them, or use --out")

@@ -1,0 +1,111 @@
+"""The way of a caption for any writer: sample frames, glance at them, plan, and show the writer only those chosen."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mams.model import Groups, Model, fingerprint_of
+from mams_core import MamsConfig, plan
+from mams_core.planning import within_budget
+from mams_patches.data.manifest import Clip
+from mams_patches.data.prefetch import for_each_video, prefetched
+from mams_patches.data.segments import Reel
+from mams_patches.data.video import Sample
+from mams_patches.errors import UserError
+from mams_patches.models import glance
+from mams_patches.models.glance import FRAMES, Footage
+from mams_patches.models.options import Loading, Routing, Wording
+from mams_patches.models.precision import choose_device
+from mams_patches.models.writer import ChosenFrames, Planned, Prediction, Pretrained, Writer, planned, written
+
+
+class GlancingModel(Model):
+    config: MamsConfig
+
+    def __init__(self, writer: Writer, loading: Loading) -> None:
+        if loading.checkout is not None:
+            raise UserError(f"{writer.name} needs no checkout; leave out --checkout")
+        self.writer, self.name, self.loading = writer, writer.name, loading
+        coverage = glance.THUMBNAIL_COVERAGE if loading.glance == glance.THUMBNAIL else glance.DINO_COVERAGE
+        self.config = MamsConfig.for_method(
+            "mams-glance", small_frames=glance.SMALL_FRAMES, glance_selection="spans", coverage=coverage
+        )
+
+    @functools.cached_property
+    def look(self) -> Callable[[Tensor], Tensor]:
+        return glance.load_glance(self.loading.glance or glance.DINO, choose_device(self.loading.device))
+
+    @contextlib.contextmanager
+    def open(self) -> Iterator[None]:
+        self.writer.load()
+        _ = self.look
+        yield
+
+    def routed(self, routing: Routing) -> MamsConfig | None:
+        if routing.small_share is not None:
+            raise UserError(f"--small-share needs a run's training clips; for {self.name}, use --budget")
+        return super().routed(routing)
+
+    def within_budget(self, config: MamsConfig, groups: Groups, budget: float) -> MamsConfig:
+        return within_budget(map(self._glance, self._footage(groups)), config, budget)
+
+    def predictions(
+        self, groups: Groups, config: MamsConfig | None, wording: Wording, eager: bool = False
+    ) -> Iterator[Prediction]:
+        self.writer.load()
+        batches = ([self._planned(video, config or self.config)] for video in self._footage(groups))
+        return written(batches, lambda videos: self.writer.write(videos, wording), self.writer.batch_size, eager)
+
+    def decode(self, reel: Reel, clip: Clip) -> Sample:
+        return reel.sample(FRAMES, clip.start, clip.end)
+
+    def unreadable(self, clips: Sequence[Clip], skip_bad: bool) -> list[Clip]:
+        for clip in (clip for clip in clips if clip.video is None):
+            raise UserError(f"{clip.id} has no video, which {self.name} reads; only a univl run reads features")
+
+        def decode(clip: Clip) -> None:
+            self.pictures(clip)
+
+        return for_each_video(decode, clips, torch.get_num_threads(), skip_bad, "Checking")
+
+    def pictures(self, clip: Clip) -> np.ndarray:
+        return Footage(clip, FRAMES).thumbnails
+
+    def describe(self) -> str:
+        if isinstance(self.writer, Pretrained):
+            return f"mams-glance on {self.writer.backbone}, pretrained"
+        return f"mams-glance before {self.name}"
+
+    def identity(self) -> dict[str, Any]:
+        return super().identity() | {"model": fingerprint_of(self.name)}
+
+    def _footage(self, groups: Iterable[Sequence[Clip]]) -> Iterator[Footage]:
+        """One video at a time: a decoded frame can take 12 MB, and its frames already make a batch for the glance."""
+
+        def read(clip: Clip) -> Footage:
+            video = Footage(clip, FRAMES)
+            _ = video.thumbnails  # Here, because this runs beside the model.
+            return video
+
+        return itertools.chain.from_iterable(prefetched(map(read, group)) for group in groups)
+
+    @torch.no_grad()
+    def _glance(self, video: Footage) -> tuple[Tensor, Tensor]:
+        """A very short or still video has fewer frames, and is padded."""
+        embeddings = video.embeddings(self.look)
+        valid = torch.arange(FRAMES, device=embeddings.device) < len(embeddings)
+        return torch.nn.functional.pad(embeddings, (0, 0, 0, FRAMES - len(embeddings)))[None], valid[None]
+
+    def _planned(self, video: Footage, config: MamsConfig) -> Planned:
+        embeddings, valid = self._glance(video)
+        (route,) = plan(embeddings, config, valid)
+        *times, duration = video.times.tolist()
+        chosen = ChosenFrames(video.sample.pixels(route.frames), [times[frame] for frame in route.frames], duration)
+        return planned(video.clip.id, asdict(route), video.sample.times, self.writer.prepare(chosen))
