@@ -16,6 +16,8 @@ from support.data import make_manifest
 
 # The models are tiny, and several processes run at once; more threads only wait for each other.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# No test compiles. DeepSpeed's Muon, which none uses, would have each process import the compiler for three seconds.
+os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
 STARTUP = Path(__file__).parent / "support" / "startup"
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(STARTUP), os.environ.get("PYTHONPATH")]))
 
