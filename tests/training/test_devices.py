@@ -48,7 +48,15 @@ def start_a_script():
 def test_a_broken_driver_is_named_wherever_the_cpu_takes_over(broken_driver, caplog, choose):
     choose()
     assert "running on the CPU" in caplog.text and "driver on your system is too old" in caplog.text
-    assert "too old" in doctor._gpu().detail or torch.version.cuda is None
+
+
+@pytest.mark.parametrize(
+    ("build", "cause", "cure"), [("13.0", "too old", "nvidia-smi"), (None, "this torch has no CUDA", "pip install")]
+)
+def test_doctor_tells_a_broken_driver_from_a_torch_without_cuda(broken_driver, monkeypatch, build, cause, cure):
+    monkeypatch.setattr(torch.version, "cuda", build)
+    check = doctor._gpu()
+    assert not check.ok and cause in check.detail and cure in check.mend
 
 
 def test_the_paper_size_refuses_a_broken_driver(broken_driver, command, manifests, tmp_path):
