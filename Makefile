@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# In the order that tests/conftest.py gives, which has the long files first.
+PYTEST := $(BIN)/python -m pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder
 
 .PHONY: install caption demo test lint check
 
@@ -18,7 +20,7 @@ demo: $(VENV)/.base
 
 test: $(VENV)/.dev
 	$(BIN)/python -m compileall -q mams_core patches tools  # The tests start hundreds of processes.
-	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile
+	$(PYTEST)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -28,8 +30,7 @@ lint: $(VENV)/.dev
 
 # For use between commits: the method, the data, the patch series, and the commands on GIT.
 check: lint
-	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile \
-		tests/core tests/data tests/git tests/series tests/test_hooks.py tests/tools/test_run_commands.py
+	$(PYTEST) tests/core tests/data tests/git tests/series tests/test_hooks.py tests/tools/test_run_commands.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

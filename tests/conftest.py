@@ -21,6 +21,8 @@ os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
 STARTUP = Path(__file__).parent / "support" / "startup"
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(STARTUP), os.environ.get("PYTHONPATH")]))
 
+# They run last, so that no xdist worker begins a long file while the other is about to end.
+QUICK_FOLDERS = ("captions", "core", "data", "git", "models", "release", "series", "training")
 DATA = Path(os.environ.get("MAMS_TEST_DATA") or Path(__file__).resolve().parents[2] / "shared" / "data")
 
 
@@ -88,12 +90,12 @@ def manifests(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def learnt_run(manifests, tmp_path_factory, worker_id):
+def learnt_run(manifests, tmp_path_factory):
     """`learnt_run("git")` is the caller's own copy of a run with MAMS that all modules and xdist workers share."""
     from support.runs import copy_of_learnt  # which imports torch
 
     own = tmp_path_factory.getbasetemp()
-    (store := (own if worker_id == "master" else own.parent) / "learnt").mkdir(exist_ok=True)
+    (store := (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "learnt").mkdir(exist_ok=True)
 
     def copy(name):
         model = micro(name)
@@ -112,6 +114,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("slow_except_on_git") and item.callspec.params["micro"] != "git":
             item.add_marker(pytest.mark.slow)
+    items.sort(key=lambda item: item.path.parent.name in QUICK_FOLDERS)
 
 
 def pytest_collection_finish():

@@ -238,6 +238,7 @@ def test_bench(micro):
 
     with Hooks() as hooks:
         hooks.wrap(Mams, "dispatch", counted)
+        hooks.replace(load_backbone(micro.name), "bench_steps", 6)
         result = run_bench(micro.name, "tiny", 1, 1, True, micro.settings | micro.bench, None)
     flops = {name: variant["flops"] for name, variant in result["variants"].items()}
     assert result["captions_equal"]
