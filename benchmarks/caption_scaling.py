@@ -1,4 +1,4 @@
-"""How `mams caption --out` scales with the number of videos, and with a video's length.
+"""How `mams caption --out` scales with the number of videos and a video's length, and how long a rerun takes.
 
     python benchmarks/caption_scaling.py [OPTIONS of mams caption]
 
@@ -7,6 +7,8 @@ Each measurement runs in a process of its own. Its times start after one video h
 """
 
 import contextlib
+import io
+import json
 import logging
 import os
 import shutil
@@ -19,6 +21,7 @@ from data_scaling import in_own_process, peak_mib
 
 TINY_RUN = Path(__file__).parents[1] / "tests" / "release" / "0.1" / "runs" / "git"
 FPS, SHOT_SECONDS = 10, 5
+CHECKED_VIDEOS, CHECKED_BYTES = 10_000, 2**26
 
 
 def write_shots(path: Path, count: int) -> None:
@@ -53,6 +56,44 @@ def compare(clip: Path, inputs: dict[str, Path], options: list[str]) -> None:
     print(f"ten times as much takes {cpu:.1f} times the CPU, {wall:.1f} the wall time and {peak:.3f} the memory")
 
 
+def write_padded(clip: Path, folder: Path) -> None:
+    """Copies that differ, made large by an MP4 box of padding. It is a hole, so it takes no room on most disks."""
+    folder.mkdir()
+    start = clip.read_bytes()
+    for number in range(CHECKED_VIDEOS):
+        with (folder / f"{number}.mp4").open("wb") as file:
+            file.write(start + (CHECKED_BYTES - len(start)).to_bytes(4) + b"free" + number.to_bytes(4))
+            file.truncate(CHECKED_BYTES)
+
+
+def measure_rerun(clip: Path, arguments: list[str]) -> tuple[int, float, int]:
+    """The captions made, the seconds and the bytes read. `clip` warms up."""
+    import psutil
+
+    from mams_tools.cli import app
+
+    logging.disable(logging.WARNING)
+    with contextlib.redirect_stdout(io.StringIO()):
+        app(["caption", str(clip), *arguments[3:]], standalone_mode=False)
+    with contextlib.redirect_stdout(printed := io.StringIO()):
+        before, wall = psutil.Process().io_counters().read_chars, time.perf_counter()
+        app(["caption", *arguments, "--json"], standalone_mode=False)
+    wall, read = time.perf_counter() - wall, psutil.Process().io_counters().read_chars - before
+    return len(json.loads(printed.getvalue())["captions"]), wall, read
+
+
+def check_for_changes(clip: Path, folder: Path, options: list[str]) -> None:
+    write_padded(clip, folder)
+    for where in (["--out", f"{folder}.jsonl"], ["--sidecar", "txt"]):
+        in_own_process(measure_rerun, clip, [str(folder), *where, *options])
+        with (folder / "0.mp4").open("r+b") as file:
+            file.seek(-16, os.SEEK_END)
+            file.write(os.urandom(16))
+        made, wall, read = in_own_process(measure_rerun, clip, [str(folder), *where, *options])
+        each = read / CHECKED_VIDEOS / 1024
+        print(f"{where[0]}, {CHECKED_VIDEOS} videos, one changed: {made} made, {wall:.1f} s, {each:.0f} KiB a video")
+
+
 def main() -> None:
     options = ["--model", str(TINY_RUN), *sys.argv[1:]]
     with tempfile.TemporaryDirectory() as temporary:
@@ -69,6 +110,7 @@ def main() -> None:
             long[f"{minutes} minutes"] = video = Path(temporary, f"{minutes}-minutes.mp4")
             in_own_process(write_shots, video, 60 * minutes // SHOT_SECONDS)
         compare(clip, long, [*options, "--segments", "scenes"])
+        check_for_changes(clip, Path(temporary, "checked"), options)
 
 
 if __name__ == "__main__":
