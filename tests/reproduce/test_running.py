@@ -42,12 +42,12 @@ def test_it_survives_a_kill_and_a_failed_run_and_then_trains_nothing(command, ma
     baseline, mams = command(*arguments, "--dry-run")[0]["runs"]
 
     with (tmp_path / "log").open("w") as log:
-        parent = start_python("-m", "mams_tools", *arguments, stdout=log)
+        parent = start_python("-m", "mams_tools", *arguments, stdout=log, spawns=False)
     try:
         while not list(Path(mams["folder"], "checkpoints").glob("step-*")):
             assert parent.is_alive(), (tmp_path / "log").read_text()
             time.sleep(0.01)
-        workers = psutil.Process(parent.pid).children()
+        workers = psutil.Process(parent.pid).children(recursive=True)
         for worker in workers:
             worker.suspend()
         assert "another `mams reproduce`" in command(*arguments, status=2)[1]

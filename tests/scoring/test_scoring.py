@@ -1,3 +1,4 @@
+import gzip
 import math
 import os
 import shutil
@@ -164,6 +165,8 @@ def test_meteor():
 def test_read_only_install_in_a_path_with_spaces(tmp_path):
     install = tmp_path / "my packages" / "pycocoevalcap"
     shutil.copytree(Path(pycocoevalcap.__path__[0]), install, ignore=shutil.ignore_patterns("spice", "__pycache__"))
+    # The whole table takes ten seconds to load, and only finding it matters here.
+    (install / "meteor" / "data" / "paraphrase-en.gz").write_bytes(gzip.compress(b"0.5\nhound\ndog\n"))
     folders = [install, *(path for path in install.rglob("*") if path.is_dir())]
     for folder in folders:
         folder.chmod(0o555)

@@ -3,14 +3,15 @@
 That server has imported no model of ours and nothing of upstream's, and it has run nothing.
 """
 
+import itertools
 import multiprocessing
 import os
 import runpy
 import subprocess
 import sys
 import tempfile
-from contextlib import contextmanager
-from multiprocessing import context, forkserver, reduction
+from contextlib import contextmanager, nullcontext
+from multiprocessing import context, forkserver, reduction, util
 from pathlib import Path
 from unittest import mock
 
@@ -65,11 +66,14 @@ def forking_instead_of_spawning():
         yield
 
 
-def start_python(*arguments, stdout, stderr=None, cwd=".", env=None):
-    """`python SCRIPT ...` or `python -m MODULE ...` in a process group of its own. Its children are really spawned."""
+def start_python(*arguments, stdout, stderr=None, cwd=".", env=None, spawns=True):
+    """`python SCRIPT ...` or `python -m MODULE ...` in a process group of its own.
+
+    Unless it `spawns` them, its ranks and jobs are forked too, and are the children of its only child.
+    """
     multiprocessing.get_context("forkserver")  # which starts the server
     outputs = (stdout.fileno(), (stderr or stdout).fileno())
-    process = Forked(target=_python, args=(list(map(str, arguments)), cwd), env=env, outputs=outputs)
+    process = Forked(target=_python, args=(list(map(str, arguments)), cwd, spawns), env=env, outputs=outputs)
     process.start()
     return process
 
@@ -90,9 +94,29 @@ def run_python(*arguments, **options):
         return subprocess.CompletedProcess(arguments, status, stdout.read(), stderr.read())
 
 
-def _python(arguments, cwd):
+def _python(arguments, cwd, spawns):
     os.setsid()
     os.chdir(cwd)
+    if not spawns:
+        with mock.patch.object(util, "spawnv_passfds", _fork_server):
+            forkserver.ensure_running()
+    with nullcontext() if spawns else forking_instead_of_spawning():
+        _run_as_main(arguments)
+
+
+def _fork_server(python, arguments, kept):
+    """Runs `python -c CODE` in a fork of this process, with only the `kept` files open."""
+    if pid := os.fork():
+        return pid
+    try:
+        for below, above in itertools.pairwise([2, *sorted(kept), 1024]):
+            os.closerange(below + 1, above)
+        exec(arguments[-1], {})
+    finally:
+        os._exit(0)
+
+
+def _run_as_main(arguments):
     if arguments[0] == "-m":
         sys.argv = arguments[1:]
         runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)

@@ -30,18 +30,19 @@ def endless(manifests, tmp_path):
     """Starts a long run. Returns it and its descendants once it has a checkpoint; none may outlive the test."""
     everyone = []
 
-    def start(**settings):
+    def start(spawns=True, **settings):
         arguments = MICRO.arguments(steps=10**6, save_every=2, calibration_clips=2, **settings)
         arguments += ["--data", manifests("videos"), "--out", tmp_path / "run"]
         with (tmp_path / "log").open("w") as log:
-            process = start_python("-m", "mams_tools", "train", *arguments, stdout=log)
+            process = start_python("-m", "mams_tools", "train", *arguments, stdout=log, spawns=spawns)
         everyone.append(parent := psutil.Process(process.pid))
         deadline = time.monotonic() + 300
         while not any((tmp_path / "run").glob("checkpoints/step-*")):
             assert process.is_alive() and time.monotonic() < deadline, (tmp_path / "log").read_text()
             time.sleep(0.05)
         everyone.extend(parent.children(recursive=True))
-        return process, [child for child in parent.children() if "spawn_main" in " ".join(child.cmdline())]
+        rank_processes = parent.children() if spawns else parent.children()[0].children()
+        return process, [each for each in rank_processes if "resource_tracker" not in " ".join(each.cmdline())]
 
     yield start
     deadline = time.monotonic() + 60
@@ -82,7 +83,7 @@ def test_a_signal_saves_and_stops(endless, tmp_path, number, nproc):
 
 
 def test_a_dead_rank_stops_the_others_and_a_run_cannot_be_shared(endless, manifests, tmp_path):
-    process, rank_processes = endless(nproc=2)
+    process, rank_processes = endless(nproc=2, spawns=False)
     with Hooks() as hooks, pytest.raises(UserError, match="another process is training"):
         hooks.wrap(filelock.FileLock, "acquire", lambda acquire, lock, **options: acquire(lock, timeout=0.5))
         training.train(request(MICRO, manifests("videos"), tmp_path / "run", resume=True))
