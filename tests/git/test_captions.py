@@ -10,7 +10,7 @@ from mams_patches.models.text import read_tokenizer
 from support.backbones import micro
 from support.captions import recaptioned
 from support.data import CAPTIONS
-from support.runs import evaluate, train, untrained
+from support.runs import evaluate, train_long, untrained
 
 WRITTEN = (
     'A man\'s "T-shirt" [SEP] 3.5',
@@ -34,7 +34,9 @@ def data(manifests, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def learnt(data, tmp_path_factory):
-    return train(tiny(), data, tmp_path_factory.mktemp("learnt"), "baseline", steps=100, learning_rate=0.01, dropout=0)
+    return train_long(
+        tiny(), data, tmp_path_factory.mktemp("learnt"), "baseline", steps=100, learning_rate=0.01, dropout=0
+    )
 
 
 def test_learnt_captions_come_back_as_they_were_written(data, learnt):

@@ -10,7 +10,7 @@ from mams_patches import git
 from mams_patches.data.manifest import read_manifest
 from mams_patches.git.adapter import encode_video, read_video
 from support import backbones
-from support.runs import train
+from support.runs import train_long
 
 
 def test_a_small_module_gets_the_tokens_that_its_frames_have_in_the_whole_video():
@@ -32,7 +32,7 @@ def test_a_small_module_gets_the_tokens_that_its_frames_have_in_the_whole_video(
 
 
 def test_a_run_learns_and_takes_a_budget_and_the_callers_options(manifests, tmp_path):
-    run = train(backbones.micro("git"), manifests("videos"), tmp_path / "run", "mams-glance", steps=120)
+    run = train_long(backbones.micro("git"), manifests("videos"), tmp_path / "run", "mams-glance", steps=120)
     clips, state = read_manifest(manifests("videos"))[:4], torch.get_rng_state()
     model, files = mams.load(run.folder), [clip.video for clip in clips]
     assert torch.equal(torch.get_rng_state(), state)

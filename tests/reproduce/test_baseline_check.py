@@ -21,7 +21,7 @@ pytestmark = pytest.mark.usefixtures("without_java")
 def test_a_checkpoint_gets_its_own_score_and_a_verdict(command, manifests, tmp_path, name):
     released = catalog().released[name]
     small = micro(released.backbone)
-    run = runs.train(small, manifest := manifests(small.data), tmp_path / "run", "baseline", steps=40)
+    run = runs.train_long(small, manifest := manifests(small.data), tmp_path / "run", "baseline", steps=40)
     expected = evaluate(run, metrics=["cider"], tokenizer=load_backbone(run.backbone).tokenizer)["cider"]
     assert expected > 0
     state = runs.weights_of(run)

@@ -89,7 +89,7 @@ def encodings(tmp_path, monkeypatch):
 def learnt(folder, data, tmp_path_factory):
     out = tmp_path_factory.mktemp("learnt") / "run"
     settings = {"batch_size": 4, "micro_batch": 4, "learning_rate": 0.02, "lora_rank": 16, "captions_per_sample": 1}
-    return runs.train(MICRO, data, out, "mams-glance", str(folder), steps=80, **FOUR_MODULES, **settings)
+    return runs.train_long(MICRO, data, out, "mams-glance", str(folder), steps=80, **FOUR_MODULES, **settings)
 
 
 @pytest.fixture

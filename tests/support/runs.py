@@ -33,12 +33,24 @@ def train(*arguments, **settings):
     return open_run(made.out)
 
 
+def train_long(*arguments, **settings):
+    """It saves only at its end. An epoch here is a step or four, and saving each would add a fifth to the time."""
+
+    def after_the_last(original, trainer, *rest):
+        if trainer.update == trainer.total_updates:
+            original(trainer, *rest)
+
+    with Hooks() as hooks:
+        hooks.wrap(RunTrainer, "_after_update", after_the_last)
+        return train(*arguments, **settings)
+
+
 def copy_of_learnt(micro, manifest, out, store):
     """The first process to ask trains the run into `store`. Where it trained, and on which files, is gone by then."""
     with filelock.FileLock(store / f"{micro.name}.lock"), tempfile.TemporaryDirectory(dir=store) as scratch:
         if not (store / micro.name).exists():
             data = shutil.copytree(manifest.parent, Path(scratch, "data")) / manifest.name
-            train(micro, data, Path(scratch, "with a space"), **micro.learnt).folder.rename(store / micro.name)
+            train_long(micro, data, Path(scratch, "with a space"), **micro.learnt).folder.rename(store / micro.name)
     run = replace(open_run(shutil.copytree(store / micro.name, out)), manifests=[str(manifest)])
     run.save()
     return run

@@ -15,14 +15,14 @@ from mams_patches.data.manifest import read_manifest, write_manifest
 from mams_tools.explain.pictures import Outcomes, tradeoff
 from support import backbones
 from support.commands import Page, refusal
-from support.runs import train
+from support.runs import train, train_long
 
 MICRO = backbones.micro("git")
 
 
 @pytest.fixture(scope="module")
 def run(manifests, tmp_path_factory):
-    return train(MICRO, manifests("videos"), tmp_path_factory.mktemp("commands") / "run", steps=160).folder
+    return train_long(MICRO, manifests("videos"), tmp_path_factory.mktemp("commands") / "run", steps=160).folder
 
 
 def test_help_does_not_import_torch():
