@@ -17,6 +17,7 @@ from mams.captions.journal import fingerprint_of
 from mams_patches.errors import exit_on_error
 from mams_patches.logs import configure_logging
 from support.shades import killed_after, put, read_rows, write_rows
+from support.videos import save_frames
 
 TABLES = pytest.mark.parametrize("out", ["all.jsonl", "all.csv"])
 OF_ONE_VIDEO = {"a.srt": {"out": "a.srt"}, "a.vtt": {"out": "a.vtt"}}
@@ -167,9 +168,9 @@ def test_overwrite_backs_up_only_text_that_we_did_not_write(model, clips, caplog
 
 
 @TABLES
-@pytest.mark.parametrize("large", [0, 2**20])
-def test_overwrite_replaces_only_the_given_rows_where_they_stand(model, clips, monkeypatch, out, large):
-    monkeypatch.setattr(caption_file, "_LARGE", large)
+@pytest.mark.parametrize("many", [0, 100])
+def test_overwrite_replaces_only_the_given_rows_where_they_stand(model, clips, monkeypatch, out, many):
+    monkeypatch.setattr(caption_file, "_MANY_ROWS", many)
     videos = [put(f"clips/{n}.mkv", n) for n in range(4)]
     model.caption_to_files(clips, out)
     model.caption_to_files(videos[2::-1], out, overwrite=True, prompt="new")
@@ -234,7 +235,8 @@ def test_a_table_that_a_spreadsheet_saved_takes_new_rows_in_its_own_form(model, 
 def test_a_note_or_a_changed_time_counts_as_a_correction(model, clips, out):
     model.caption_to_files([put(f"clips/{n}.mkv", n) for n in range(2)], out)
     first, second = read_rows(out)
-    write_rows(out, [first | {"note": "good"}, second | {"end": 1.5}], [*first, "note"])
+    own = "score" if out == "all.csv" else "note"  # Only JSON Lines has a score of ours.
+    write_rows(out, [first | {own: "good"}, second | {"end": 1.5}], [*first, own])
     assert len(model.caption_to_files([put(f"clips/{n}.mkv", 9) for n in range(2)], out).to_check) == 2
 
 
@@ -249,6 +251,48 @@ def test_an_editor_that_saves_during_a_job_keeps_its_correction_and_costs_no_row
     ).caption_to_files(put("a.mkv", 1, 3), out, segments=1)
     saying(model, "mine", "two", "three").caption_to_files("a.mkv", f"other-{out}", segments=1)
     assert Path(out).read_text() == Path(f"other-{out}").read_text()
+
+
+@TABLES
+def test_a_new_video_that_cannot_be_opened_is_skipped_and_not_taken_for_deleted(model, clips, out):
+    put("clips/a.mkv", 1), model.caption_to_files(clips, out), Path("clips/b.mkv").symlink_to("nowhere")
+    summary = model.caption_to_files(clips, out)
+    assert (list(summary.skipped), summary.deleted, summary.already_captioned) == (["clips/b.mkv"], [], 1)
+
+
+@EVERYWHERE
+def test_an_old_copy_of_the_file_does_not_bring_a_stale_caption_back_unnoticed(model, clips, file, where):
+    put("clips/a.mkv", 1), model.caption_to_files(clips, **where)
+    old = file.read_bytes()
+    put("clips/a.mkv", 2), model.caption_to_files(clips, **where), file.write_bytes(old)
+    assert [model.caption_to_files(clips, **where).to_check for _ in range(2)] == [["clips/a.mkv"]] * 2
+
+
+def test_the_same_words_may_be_given_to_several_videos(model, clips):
+    put("clips/a.mkv", 1), put("clips/b.mkv", 2)
+    for texts in ({}, {"a": "a dog"}, {"a": "a brown dog", "b": "a dog"}):
+        for name, text in texts.items():
+            Path(f"clips/{name}.txt").write_text(text)
+        assert model.caption_to_files(clips, sidecar="txt").to_check == []
+
+
+def test_a_correction_follows_its_video_into_another_folder(model, clips):
+    put("clips/new/a.mkv", 1), model.caption_to_files(clips, sidecar="txt"), correct("clips/new/a.txt")
+    Path("clips/new/a.mkv").rename("clips/b.mkv")
+    assert model.caption_to_files(clips, sidecar="txt").made == 0
+    assert [(path, path.read_text()) for path in clips.rglob("*.txt")] == [(Path("clips/b.txt"), "mine 1 é\n")]
+
+
+def test_a_half_captioned_video_goes_on_with_other_options_and_is_counted(model, clips):
+    with pytest.raises(RuntimeError):
+        saying(model, "one").caption_to_files(put("a.mkv", 1), "all.csv", segments=1)
+    summary = saying(model, "two").caption_to_files("a.mkv", "all.csv", segments=1, prefix="sks")
+    assert (summary.other_options, captions("all.csv")) == (["a.mkv"], [("a.mkv", "one"), ("a.mkv", "sks two")])
+
+
+def test_a_name_that_a_spreadsheet_would_take_for_a_number_stays_a_path(model, clips):
+    model.caption_to_files(save_frames(Path("001"), ["1.png", "2.png"]), "all.csv")
+    assert read_rows("all.csv")[0]["video"] == "./001"
 
 
 def test_a_mistyped_row_is_named_and_nothing_is_touched(model, clips):
@@ -333,12 +377,12 @@ def test_a_sidecar_that_appears_during_the_job_is_kept(model, clips):
 
 @TABLES
 @pytest.mark.parametrize("journal", [None, "[1]\n", "\0\n", '{"format": 2}\n{"entry": 3}\n'])
-def test_without_its_journal_a_table_counts_as_the_users_and_goes_on(model, clips, out, journal):
+def test_without_its_journal_a_table_counts_as_the_users_and_goes_on(model, clips, caplog, out, journal):
     put("clips/a.mkv", 1), model.caption_to_files(clips, out), put("clips/b.mkv", 2)
     Path(f".mams/{out}.journal").write_text(journal) if journal else shutil.rmtree(".mams")
     assert model.caption_to_files(clips, out).made == 1
     put("clips/a.mkv", 3)
-    assert model.caption_to_files(clips, out).to_check == ["clips/a.mkv"]
+    assert model.caption_to_files(clips, out).to_check == ["clips/a.mkv"] and "unchecked: clips/a.mkv" in caplog.text
     Path(f".mams/{out}.journal").write_text('{"format": 3}\n')
     with pytest.raises(UserError, match="newer release"):
         model.caption_to_files(clips, out)

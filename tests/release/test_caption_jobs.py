@@ -41,12 +41,28 @@ def test_it_is_finished_as_the_release_would_have(begun, job):
     assert all("text" not in path.read_text() for path in Path().rglob("*.journal"))
 
 
-@pytest.mark.parametrize("missing", [1, 30])
+@pytest.mark.parametrize("missing", [5, 30])
 def test_a_last_row_that_was_cut_short_is_made_again(begun, missing):
     run = begun("jsonl")
     os.truncate("all.jsonl", Path("all.jsonl").stat().st_size - missing)
     run()
     assert_holds(read_rows("all.jsonl"), read_rows(STORED / "whole" / "jsonl" / "all.jsonl"))
+
+
+@pytest.mark.parametrize("lost", [b"\n\n", b" rolls\n\n"])
+def test_an_edit_at_the_end_of_the_file_is_not_lost(begun, lost):
+    run = begun("srt")
+    Path("film.srt").write_bytes(edited := Path("film.srt").read_bytes().removesuffix(lost))
+    run()
+    assert Path("film.srt").read_bytes() == (STORED / "whole" / "srt" / "film.srt").read_bytes()
+    assert [path.read_bytes() for path in Path().glob("*.bak")] == [edited] * (b"rolls" in lost)
+
+
+def test_no_text_stays_behind_of_a_video_that_was_removed_with_its_sidecar(begun):
+    run = begun("sidecar-txt")
+    Path("clips/test-08.mkv").unlink(), Path("clips/test-08.txt").unlink()
+    run()
+    assert all("ball" not in path.read_text() for path in Path().rglob("*.journal"))
 
 
 def test_a_file_that_was_corrected_and_sorted_since_goes_on(begun):

@@ -233,6 +233,7 @@ def test_the_report_states_partial_data(study):
 def test_no_score_outlives_its_references_or_its_predictions(study, clips, caplog):
     made = study(4)
     finish(jobs_of(made, "baseline")[0], range(6))
+    session.report(made, {})  # It marks the folder as ours.
     first = cell(write_report(made), "baseline", "cider")["ours"]
     finish(jobs_of(made, "baseline")[0], range(9))
     assert cell(write_report(made), "baseline", "cider")["ours"] > first

@@ -108,7 +108,7 @@ class _SmolVlmWithMams(attached.WithMams):
         for name in (name for name in reader.files if not (folder / name).exists()):
             (folder / name).write_bytes(reader.files[name])
         glance = {"glance": reader.glance} if self.mams.config.glances else {}  # It may be a path of this machine.
-        return {"frames": adapter.slots, "prompt": adapter.question, **glance}
+        return {"frames": adapter.slots, "prompt": adapter.wording.question, **glance}
 
     def forward(self: Any, *args: Any, **options: Any) -> Any:
         videos, labels = options.pop("videos", None), options.pop("labels", None)

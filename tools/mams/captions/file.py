@@ -25,9 +25,9 @@ from mams_patches.errors import UserError
 log = logging.getLogger(__name__)
 NOTHING = Entry("")
 Change = tuple[Entry, list[Row]]
-"""All that a video is to have. An entry without a fingerprint is forgotten."""
+"""All that a video is to have. An entry that says nothing is forgotten."""
 Draft = tuple[Entry, list[Values]]
-_LARGE = 2**20  # bytes, from which replacements are gathered, since each writes the whole file
+_MANY_ROWS = 100  # from which replacements are gathered, since each writes the whole file
 _REST = 10  # times as long as that took
 
 
@@ -119,7 +119,7 @@ class CaptionFile:
             (self._ready if entry.reached is None else self.drafts)[key] = entry, segments
             if entry.reached is not None:
                 self.journal.add(entry.line(draft=values))
-        if key in self._ready and (self._size < _LARGE or time.monotonic() > self._due):
+        if key in self._ready and (len(self.order) < _MANY_ROWS or time.monotonic() > self._due):
             self.flush()
 
     def flush(self) -> None:
@@ -155,13 +155,19 @@ class CaptionFile:
         self.save_journal()
         return backup
 
+    def cut_at(self, size: int) -> None:
+        """Drop a last row that seems cut short. It could be an edit, so it is backed up."""
+        with self._writing():
+            log.warning("the last row of %s is cut short, and is kept in %s", self.path, self._back_up())
+            os.truncate(self.path, size)
+
     def corrections(self, key: str) -> list[Row]:
         return self.entries.get(key, NOTHING).corrections(self.rows.get(key, ()))
 
     def save_journal(self) -> None:
         """Only what holds now, and so no text but that of drafts."""
         if self.is_journal_outdated:
-            self.entries = {key: entry for key, entry in self.entries.items() if entry.fingerprint}
+            self.entries = {key: entry for key, entry in self.entries.items() if entry.fingerprint or entry.retired}
             drafts = (entry.line(draft=values) for entry, segments in self.drafts.values() for values in segments)
             with self._writing():
                 self.journal.replace([*(entry.line() for entry in self.entries.values()), *drafts])
@@ -211,9 +217,7 @@ class CaptionFile:
         data = read_bytes(self.path) if self.path.exists() else b""
         is_cut = start < len(data) < end and not data.replace(b"\r", b"").endswith(self.format.ending.encode())
         if is_cut and data[start - 1 : start] in (b"", b"\n"):
-            with self._writing():
-                log.warning("the last row of %s is cut short, and is kept in %s", self.path, self._back_up())
-                os.truncate(self.path, start)
+            self.cut_at(start)
 
     def _append(self, key: str, entry: Entry, values: Values, is_first: bool) -> None:
         if not self._can_grow:

@@ -21,7 +21,7 @@ Values = Mapping[str, Any]
 WORDS = 12
 """The start of a digest that stands for the words. The rest stands for the times, if the row has any."""
 _COLUMNS = ("video", "start", "end", "caption", "module", "times")
-_OUR_KEYS = {*_COLUMNS, "id", "frames", "significance", "score", "threshold"}
+_KEYS = (*_COLUMNS, "id", "frames", "significance", "score", "threshold")
 _FORMULA_STARTS = ("=", "+", "-", "@")
 # SubRip has no escapes, and players take <i>, {\an8} and \N as markup. These are the full-width forms.
 _SUBRIP_LOOKALIKES = str.maketrans("<>{}\\", "＜＞｛｝＼")
@@ -73,7 +73,7 @@ class JsonLines(Format):
         for number, line in (each for each in file.lines() if each[1].strip()):
             try:
                 values = json.loads(line)
-                rows.append(_table_row(line, values))
+                rows.append(_table_row(line, values, _KEYS))
             except (ValueError, TypeError, AttributeError, KeyError, RecursionError):
                 example = '{"video": "a.mp4", "caption": "A dog runs."}'
                 raise UserError(f"{file.where(number)}: not a row such as {example}. Mend or delete it.") from None
@@ -81,13 +81,13 @@ class JsonLines(Format):
         return rows
 
     def row(self, values: Values, number: int) -> Row:
-        return _table_row(json.dumps(values, allow_nan=False), values)
+        return _table_row(json.dumps(values, allow_nan=False), values, _KEYS)
 
     def renamed(self, row: Row, video: str) -> Row:
         values = json.loads(row.text) | {"video": video}
         if str(values.get("id")).startswith(row.video):
             values["id"] = video + values["id"].removeprefix(row.video)
-        return _table_row(json.dumps(values), values)
+        return _table_row(json.dumps(values), values, _KEYS)
 
 
 class Csv(Format):
@@ -120,7 +120,8 @@ class Csv(Format):
         return Row(self._line(cells), row.digest, video)
 
     def spelled(self, video: str) -> str:
-        if video.startswith(_FORMULA_STARTS) or video[0].isspace():
+        is_number = re.fullmatch(r"\d[\d\s.,:/eE+-]*", video)  # A spreadsheet would save the folder 001 as 1.
+        if is_number or video.startswith(_FORMULA_STARTS) or video[0].isspace():
             video = f"./{video}"  # It is still the file's path.
         return video.encode(errors="backslashreplace").decode().replace("\r", " ").strip()  # It need not be valid text.
 
@@ -183,11 +184,11 @@ def digest_of(text: str) -> str:
     return hashlib.sha256(collapse_whitespace(text).encode()).hexdigest()[:WORDS]
 
 
-def _table_row(text: str, values: Values) -> Row:
+def _table_row(text: str, values: Values, ours: tuple[str, ...] = _COLUMNS) -> Row:
     """A column of the user's own, such as a note, counts as a correction."""
     if not isinstance(values["video"], str):
         raise TypeError
-    own = sorted((name, value) for name, value in values.items() if name not in _OUR_KEYS and value is not None)
+    own = sorted((name, value) for name, value in values.items() if name not in ours and value is not None)
     words = digest_of(f"{values['caption']}".removeprefix("'") + "".join(map(ascii, own)))
     # Spreadsheets write 2.0 as 2, and 2.5 as 2,5.
     times = [re.sub(r"\.0*$|(\.\d*?)0+$", r"\1", str(values.get(name)).replace(",", ".")) for name in ("start", "end")]

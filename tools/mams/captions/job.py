@@ -1,10 +1,11 @@
 """Captioning videos into a file or into sidecars: which are left to do, and where each caption goes."""
 
+import functools
 import hashlib
 import logging
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
@@ -104,7 +105,7 @@ class Job(ExitStack):
             PassedOver(),
             skip_bad or bool(output.kind),
         )
-        self._given = self._find(paths)
+        self._paths, self._given = paths, self._find(paths)
         self.videos = [clip for clip in self._given if output.takes(clip.path)]
         self.summary.skipped |= {str(path): reason for path, reason in self.passed.unreadable.items()}
         self._places: dict[str, Place] = {}
@@ -229,26 +230,29 @@ class Job(ExitStack):
         owner = place.file.path.parent / name
         return name if owner.exists() and not (place.video.exists() and owner.samefile(place.video)) else None
 
-    def _neighbours(self) -> Iterator[CaptionFile]:
-        """The folders' other sidecars. A renamed video has left its caption in one."""
-        own = {file.path for file in self._files}
-        for folder in {path.parent for path in own} if self.output.sidecar else ():
-            for journal in folder.glob(f"{FOLDER}/*.{self.output.sidecar}.journal"):
-                if (path := folder / journal.stem) not in own and not path.is_dir():
-                    yield CaptionFile(path, True, False)
+    @functools.cached_property
+    def _neighbours(self) -> list[CaptionFile]:
+        """The other sidecars in the given folders and beside the given videos. A renamed video has left one behind."""
+        if not self.output.sidecar:
+            return []
+        own, pattern = {file.path for file in self._files}, f"{FOLDER}/*.{self.output.sidecar}.journal"
+        journals = [journal for folder in {path.parent for path in own} for journal in folder.glob(pattern)]
+        journals += [journal for path in self._paths if path.is_dir() for journal in path.rglob(pattern)]
+        paths = {Path(real_name(journal.parent.parent / journal.stem)) for journal in journals}
+        return [CaptionFile(path, True, False) for path in sorted(paths - own) if not path.is_dir()]
 
     def _resume(self, task: Task, options: Mapping[str, Any], overwriting: str | None) -> Task:
         """`task` without what the files hold."""
         if not self._places:
             return task
-        doubted = set(match(list(self._places.values()), self._neighbours))
+        doubted = set(match(list(self._places.values()), lambda: self._neighbours))
         left, budgeted, reached, differing = [], [], {}, set[str]()
         for clip in task.videos:
             place = self._places[clip.id]
             entry, file = place.entry, place.file
             is_due, goes_on_from = _due(place, options, overwriting, place in doubted)
             if draft := file.drafts.get(place.key):
-                is_same = draft[0].is_of(place.fingerprint or "") and draft[0].options == options
+                is_same = draft[0].is_of(place.fingerprint) and draft[0].options == options
                 if is_due and is_same and overwriting in (None, draft[0].overwriting):
                     goes_on_from = draft[0].reached
                 else:
@@ -262,7 +266,8 @@ class Job(ExitStack):
                 self.summary.to_check.append(clip.id)
             elif not place.rows:
                 self.summary.deleted.append(clip.id)
-            elif entry.options not in (None, options):
+            keeps_rows = place.rows and (not is_due or (goes_on_from is not None and place.key not in file.drafts))
+            if keeps_rows and place not in doubted and entry.options not in (None, options):
                 self.summary.other_options.append(clip.id)
                 differing |= _differences(entry.options or {}, options)
             if is_due or entry.options == options:
@@ -270,7 +275,9 @@ class Job(ExitStack):
         self.summary.to_check += [
             name for name, place in self._places.items() if place in doubted and not self.output.takes(place.video)
         ]
-        self._save_journals()
+        self._save_journals(self._files)
+        if any(file.was_migrated for file in self._files):  # No job would open those whose videos are gone.
+            self._save_journals(file for file in self._neighbours if not _has_video(file))
         _tell(self.summary, differing)
         return replace(task, videos=left, reached=reached, budgeted=budgeted)
 
@@ -279,10 +286,10 @@ class Job(ExitStack):
             file.flush()
         for place in self._places.values():
             place.file.note(place.key, replace(place.entry, overwriting=None))
-        self._save_journals()
+        self._save_journals(self._files)
 
-    def _save_journals(self) -> None:
-        for file in self._files:
+    def _save_journals(self, files: Iterable[CaptionFile]) -> None:
+        for file in files:
             if file.is_journal_outdated and os.access(file.path.parent, os.W_OK):
                 file.save_journal()
 
@@ -301,13 +308,18 @@ def _due(
         # What an interrupted --overwrite has made is not made again.
         if is_doubted or (entry.overwriting, entry.options) != (overwriting, options) or not is_untouched:
             return True, None
-    elif not place.rows and not (place.file.exists and entry.is_of(place.fingerprint or "")):
+    elif not place.rows and not (place.file.exists and entry.is_of(place.fingerprint)):
         return True, None
     if entry.reached is None or is_doubted:
         return False, None
     if _differences(entry.options or {}, options).isdisjoint(each.name.replace("_", "-") for each in fields(Cutting)):
         return True, entry.reached
     return not place.corrections, None
+
+
+def _has_video(file: CaptionFile) -> bool:
+    entries = [*file.entries.values(), *(entry for entry, _ in file.drafts.values())]
+    return any((file.path.parent / entry.video).exists() for entry in entries)
 
 
 def _place(file: CaptionFile, clip: Clip) -> Place:

@@ -29,14 +29,15 @@ class Entry:
     options: Mapping[str, Any] | None = None
     written: list[str] = field(default_factory=list)
     corrected: list[str] = field(default_factory=list)
+    retired: list[str] = field(default_factory=list)
     reached: float | None = None
     doubted: list[str] | None = None
     overwriting: str | None = None
     relative: str | None = None
 
-    def is_of(self, fingerprint: str) -> bool:
+    def is_of(self, fingerprint: str | None) -> bool:
         """The first format knew only a video's size."""
-        return self.fingerprint in (fingerprint, fingerprint.partition(":")[0])
+        return fingerprint is not None and self.fingerprint in (fingerprint, fingerprint.partition(":")[0])
 
     def corrections(self, rows: Iterable[Row]) -> list[Row]:
         """Those that we did not write. A row of ours may have lost its columns of times."""

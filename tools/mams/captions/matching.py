@@ -47,10 +47,17 @@ class Place:
     def fingerprint(self) -> str | None:
         return fingerprint_of(self.video)
 
+    @property
+    def retired(self) -> list[str]:
+        """What we wrote for the content that had this name before. An old copy of the file can bring it back."""
+        entry = self.entry
+        return entry.retired if entry.is_of(self.fingerprint) or not entry.written else entry.written
+
     def own(self, entry: Entry, rows: Iterable[Row] = ()) -> Entry:
         """`entry` as that of this video's content, beside which the `rows` have been seen."""
         named = replace(entry, video=self.name, relative=self.relative, fingerprint=self.fingerprint or "")
-        return replace(named, corrected=[row.digest for row in entry.corrections(rows)], doubted=None)
+        corrected = [row.digest for row in entry.corrections(rows)]
+        return replace(named, corrected=corrected, retired=self.retired, doubted=None)
 
 
 def match(places: Sequence[Place], neighbours: Callable[[], Iterable[CaptionFile]]) -> list[Place]:
@@ -60,7 +67,7 @@ def match(places: Sequence[Place], neighbours: Callable[[], Iterable[CaptionFile
     """
     unsure = []
     for place in (place for place in places if place.fingerprint):
-        if is_same := place.entry.is_of(place.fingerprint or "") and place.entry.knows(place.rows):
+        if is_same := place.entry.is_of(place.fingerprint) and place.entry.knows(place.rows):
             place.file.note(place.key, place.own(place.entry, place.rows))
         if not (is_same and place.rows):
             unsure.append(place)
@@ -72,7 +79,10 @@ def match(places: Sequence[Place], neighbours: Callable[[], Iterable[CaptionFile
         is_gone = not (place.rows and place.entry.knows(place.rows))
         for digest in (*place.entry.written, *place.entry.corrected):
             by_text |= {(content, digest): place.entry for content in (place.entry.fingerprint, *[None] * is_gone)}
+    unrecorded = [place for place in unsure if place.rows and not place.entry.fingerprint]
     vacant = [place for place in unsure if not _accept(place, by_text)]
+    if adopted := [place.name for place in unrecorded if place.entry.is_of(place.fingerprint) and place.corrections]:
+        log.warning("mams has no record of these captions, so they count as yours, unchecked: %s", some_of(adopted))
     moves = _moves(vacant, known, {real_name(place.video) for place in places})
     left = set(moves.values())
     doubted = [place for place in vacant if place.corrections and place not in left]
@@ -108,12 +118,17 @@ def _accept(place: Place, by_text: dict[tuple[str | None, str], Entry]) -> bool:
         return False
     entry, (content, text) = place.entry, _state(place)
     renamed, taken = (by_text.get((each, place.rows[0].digest), NOTHING) for each in (content, None))
+    is_taken = taken.fingerprint not in ("", content, entry.fingerprint)
+    if entry.fingerprint and not taken.doubted:  # People do give several videos the same words of their own.
+        is_taken &= place.rows[0].digest in taken.written
     if renamed.fingerprint and renamed.knows(place.rows):
         entry = renamed  # The user renamed the caption with its video.
     elif entry.doubted:
         if not place.corrections or entry.doubted[0] != content or entry.doubted[1] == text:
             return False  # Only a further edit says that the user has looked.
-    elif taken.fingerprint not in ("", content, entry.fingerprint) and not entry.knows(place.rows):
+    elif any(row.digest in entry.retired for row in place.corrections):
+        return False
+    elif is_taken and not entry.knows(place.rows):
         # It was made for other content, and is the user's since they put it here.
         place.file.note(place.key, Entry(place.name, taken.fingerprint, corrected=taken.written + taken.corrected))
         return False
@@ -156,7 +171,7 @@ def _carry_out(moves: dict[Place, Place], emptied: Sequence[Place]) -> None:
         rows = [place.file.format.renamed(row, place.name) for row in donor.rows]
         changes[place.file][place.key] = place.own(donor.entry, rows), rows
     for place in emptied:
-        changes[place.file].setdefault(place.key, (Entry(place.entry.video), []))
+        changes[place.file].setdefault(place.key, (Entry(place.entry.video, retired=place.retired), []))
     # While sidecars trade places, a backup is the only copy of a correction.
     for backup in [file.change(each, data.get(file)) for file, each in changes.items()]:
         if backup and moves and next(iter(moves)).file.is_sidecar:

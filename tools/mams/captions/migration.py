@@ -18,10 +18,11 @@ def migrate(file: CaptionFile, lines: list[Line]) -> None:
     data = file.path.read_bytes() if file.path.exists() else b""
     whole = "".join(line["text"] for line in lines).encode()
     before_last = len(whole) - len(lines[-1]["text"].encode())
-    if not file.is_sidecar and data and whole.startswith(data) and before_last <= len(data) < len(whole):
+    is_short = whole.startswith(data) and before_last <= len(data) < len(whole.rstrip())
+    if data and is_short and not file.is_sidecar:
         captions = captions[:-1]  # The job ended while it wrote that row.
-        with writing(file.path):
-            os.truncate(file.path, before_last)
+        if len(data) > before_last:
+            file.cut_at(before_last)
     file.read()
     is_draft = file.is_sidecar and captions and not captions[-1]["last"] and data != whole
     owners: dict[str, list[tuple[str, str]]] = defaultdict(list)
