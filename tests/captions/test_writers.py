@@ -48,6 +48,14 @@ def test_a_writer_gets_the_planned_frames_with_their_times_in_the_segment():
     assert (video.times, video.duration) == ([time - 4 for time in caption.times], 8)
 
 
+@pytest.mark.parametrize("answer", [None, [None], [3], [], ["a", "b"], "a"])
+def test_an_answer_that_is_not_one_text_a_video_is_named_and_not_stored(model, clips, answer):
+    model.writer.write = lambda videos, wording: answer
+    with pytest.raises(mams.UserError, match=r"Shades\.write must return a list with a text for each video"):
+        model.caption_to_files(put(clips / "a.mkv", 1), sidecar="txt")
+    assert not (clips / "a.txt").exists()
+
+
 def test_it_is_scored_and_timed_like_any_other(model, clips):
     named = [
         Clip(f"{shade}", "test", (f"shade {shade} é",), video=put(clips / f"{shade}.mkv", shade)) for shade in (9, 99)

@@ -14,6 +14,7 @@ from torch import Tensor
 from mams.model import Groups, Model, fingerprint_of
 from mams_core import MamsConfig, plan
 from mams_core.planning import within_budget
+from mams_patches.data.fields import quoted
 from mams_patches.data.manifest import Clip
 from mams_patches.data.prefetch import for_each_video, prefetched
 from mams_patches.data.segments import Reel
@@ -61,7 +62,7 @@ class GlancingModel(Model):
     ) -> Iterator[Prediction]:
         self.writer.load()
         batches = ([self._planned(video, config or self.config)] for video in self._footage(groups))
-        return written(batches, lambda videos: self.writer.write(videos, wording), self.writer.batch_size, eager)
+        return written(batches, functools.partial(self._write, wording), self.writer.batch_size, eager)
 
     def decode(self, reel: Reel, clip: Clip) -> Sample:
         return reel.sample(FRAMES, clip.start, clip.end)
@@ -85,6 +86,14 @@ class GlancingModel(Model):
 
     def identity(self) -> dict[str, Any]:
         return super().identity() | {"model": fingerprint_of(self.name)}
+
+    def _write(self, wording: Wording, videos: list[Any]) -> Sequence[str]:
+        captions: Any = self.writer.write(videos, wording)
+        if not isinstance(captions, list | tuple) or [isinstance(each, str) for each in captions] != [True] * len(
+            videos
+        ):
+            raise UserError(f"{self.name}.write must return a list with a text for each video, not {quoted(captions)}")
+        return captions
 
     def _footage(self, groups: Iterable[Sequence[Clip]]) -> Iterator[Footage]:
         """One video at a time: a decoded frame can take 12 MB, and its frames already make a batch for the glance."""

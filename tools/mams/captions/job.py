@@ -99,12 +99,8 @@ class Job(ExitStack):
 
     def __init__(self, paths: Sequence[Path], output: Output, skip_bad: bool) -> None:
         super().__init__()
-        self.output, self.summary, self.passed, self._skips = (
-            output,
-            Summary(),
-            PassedOver(),
-            skip_bad or bool(output.kind),
-        )
+        self.output, self.summary, self.passed = output, Summary(), PassedOver()
+        self._skips = skip_bad or bool(output.kind)
         self._paths, self._given = paths, self._find(paths)
         self.videos = [clip for clip in self._given if output.takes(clip.path)]
         self.summary.skipped |= {str(path): reason for path, reason in self.passed.unreadable.items()}
@@ -136,23 +132,11 @@ class Job(ExitStack):
         begun = set(task.reached)
 
         def take(result: Made | Skipped) -> None:
-            if isinstance(result, Skipped):
-                if not self._skips:
-                    raise UserError(
-                        result.reason + " With --skip-bad or --out, the rest are captioned." * (len(self.videos) > 1)
-                    )
-                log.warning("skipped: %s", result.reason)
-                self.summary.skipped[result.name] = result.reason
+            if isinstance(result, Made):
+                self._store(result, Entry("", options=options, overwriting=overwriting), result.name not in begun)
+                begun.add(result.name)
             else:
-                if place := self._places.get(result.name):
-                    start, end = result.span or (None, None)
-                    entry = Entry(
-                        "", options=options, reached=end if result.progress < 1 else None, overwriting=overwriting
-                    )
-                    values = result.values(self.output.prefix, place.name) | {"start": start, "end": end}
-                    place.file.add(place.own(entry), values, result.name not in begun)
-                    begun.add(result.name)
-                self.summary.made += 1
+                self._skip(result)
             show(result)
 
         begin()
@@ -169,6 +153,20 @@ class Job(ExitStack):
     def require_a_readable_video(self) -> None:
         if self.videos and not self.summary.made and all(clip.id in self.summary.skipped for clip in self.videos):
             raise UserError(f"none of the videos can be read: {some_of([clip.id for clip in self.videos])}")
+
+    def _store(self, made: Made, entry: Entry, is_first: bool) -> None:
+        if place := self._places.get(made.name):
+            start, end = made.span or (None, None)
+            values = made.values(self.output.prefix, place.name) | {"start": start, "end": end}
+            place.file.add(place.own(replace(entry, reached=end if made.progress < 1 else None)), values, is_first)
+        self.summary.made += 1
+
+    def _skip(self, skipped: Skipped) -> None:
+        if not self._skips:
+            cure = " With --skip-bad or --out, the rest are captioned."
+            raise UserError(skipped.reason + cure * (len(self.videos) > 1))
+        log.warning("skipped: %s", skipped.reason)
+        self.summary.skipped[skipped.name] = skipped.reason
 
     def _find(self, paths: Sequence[Path]) -> list[Clip]:
         """Each video once. A shell's `clips/*` may name caption files, and folders that hold no video."""

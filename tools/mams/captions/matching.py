@@ -126,14 +126,14 @@ def _accept(place: Place, by_text: dict[tuple[str | None, str], Entry]) -> bool:
     elif entry.doubted:
         if not place.corrections or entry.doubted[0] != content or entry.doubted[1] == text:
             return False  # Only a further edit says that the user has looked.
-    elif any(row.digest in entry.retired for row in place.corrections):
-        return False
     elif is_taken and not entry.knows(place.rows):
         # It was made for other content, and is the user's since they put it here.
         place.file.note(place.key, Entry(place.name, taken.fingerprint, corrected=taken.written + taken.corrected))
         return False
     elif entry.fingerprint and not entry.is_of(content):
         return False
+    elif any(row.digest in entry.retired for row in place.corrections):
+        return False  # An old copy of the file has brought them back.
     place.file.note(place.key, place.own(entry, place.rows))
     return True
 

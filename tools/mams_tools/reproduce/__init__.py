@@ -101,7 +101,7 @@ def _show_plan(plan: dict[str, Any], paragraphs: list[str], as_json: bool) -> No
     for paragraph in () if as_json else paragraphs:
         print(f"\n{paragraph}", file=sys.stderr)
     done = sum(run["status"] == "done" for run in plan["runs"])
-    log.info("\n%d runs, of which %d are done; about %g GB more of disk", len(plan["runs"]), done, plan["gigabytes"])
+    log.info("%d runs, of which %d are done; about %g GB more of disk", len(plan["runs"]), done, plan["gigabytes"])
     for problem in plan["missing"]:
         log.warning("missing: %s", problem)
 
