@@ -60,7 +60,8 @@ def test_ffmpeg_reads_each_caption_as_one_cue_of_plain_text(model, clips, kind):
     assert model.caption_to_files("a.mkv", f"a.{kind}", overwrite=True).made and not list(Path().glob("*.bak"))
 
 
-def test_no_cell_is_a_formula_and_any_name_survives(model, clips):
+def test_no_cell_is_a_formula_and_any_name_survives(model, clips, caplog):
+    caplog.set_level(logging.ERROR, "mams")  # xdist cannot pass on a log that holds these names.
     names = ["=1+1.mkv", '-a,"b"\n.mkv', "caf\udce9.mkv", " a.mkv"]
     for out in ("all.csv", "all.jsonl"):
         saying(model, " =SUM(A1)", "@home\n+1", "-", "'", *["again"] * 4)

@@ -1,5 +1,7 @@
 """Our way from frames to tokens against transformers' own, and what the encoder gets to see."""
 
+import json
+
 import av
 import numpy as np
 import pytest
@@ -23,9 +25,10 @@ from mams_patches.smolvlm.pretrained import SmolVlm
 def token_ids(model, paths, wording, **clip):
     """What each video's caption is before it becomes text, from the large module."""
     with Hooks() as hooks:
-        hooks.replace(model.writer.parts.adapter, "text", lambda ids: ids)
+        hooks.replace(model.writer.parts.adapter, "text", json.dumps)
         clips = [Clip(str(path), None, (), video=path, **clip) for path in paths]
-        return [row["caption"] for row in model.predictions([clips], model.routed(Routing("large")), wording)]
+        rows = model.predictions([clips], model.routed(Routing("large")), wording)
+        return [json.loads(row["caption"]) for row in rows]
 
 
 def transformers_ids(folder, frames, fps, question, **options):
