@@ -48,6 +48,16 @@ def each_source_compiled_once():
         yield
 
 
+@pytest.fixture(scope="module", autouse=True)
+def no_launcher_left_behind():
+    """transformers' `Trainer` sets these. A later script would take them for torchrun's, and end the process group."""
+    names = ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+    absent = [name for name in names if name not in os.environ]
+    yield
+    for name in absent:
+        os.environ.pop(name, None)
+
+
 @pytest.fixture(scope="session")
 def real_data():
     if not DATA.is_dir():
