@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import shutil
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -32,8 +33,13 @@ def crossed():
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(Path(__file__).parents[2] / "benchmarks" / "tuning")
         yield importlib.import_module("crossed")
-    for name in ("crossed", "report", "run"):
+    for name in ("crossed", "crossed_report", "report", "run"):
         del sys.modules[name]
+
+
+@pytest.fixture
+def report(crossed):
+    return crossed.crossed_report
 
 
 @pytest.fixture(scope="module")
@@ -92,7 +98,7 @@ def test_a_model_without_eq_3_refuses_them(command, folder, run, videos):
         mams.load(run.folder).caption(videos["two"], rule="backwards")
 
 
-def test_a_stopped_experiment_goes_on_and_its_mixes_are_the_real_routings(crossed, run, manifest, tmp_path):
+def test_a_stopped_experiment_goes_on_and_its_mixes_are_the_real_routings(crossed, report, run, manifest, tmp_path):
     clips, written = read_manifest(manifest), []
 
     def counted(original, adapter, generator, batch):
@@ -106,16 +112,20 @@ def test_a_stopped_experiment_goes_on_and_its_mixes_are_the_real_routings(crosse
         stops = True
         with pytest.raises(KeyboardInterrupt):
             crossed.captioned(run.folder, clips, tmp_path / "captions.json")
+        for method in report.METHODS:
+            shutil.copy(tmp_path / "captions.json", report.captions_file(tmp_path, clips, method, 0))
+        with pytest.raises(UserError, match="lacks captions of these 4 clips"):
+            report.rows_on(clips, tmp_path, [0])
         stops = False
         entries = crossed.captioned(run.folder, clips, tmp_path / "captions.json")
     assert len(written) == sum(len(set(entry["reads"].values())) for entry in entries.values())
 
-    cells = [(rule, selection) for rule in crossed.RULES for selection in crossed.SELECTIONS]
+    cells = [(rule, selection) for rule in report.RULES for selection in report.SELECTIONS]
     real = predict_clips(RunModel(run), clips, [Routing(rule=rule, selection=selection) for rule, selection in cells])
     for (rule, selection), rows in zip(cells, real, strict=True):
         for row in rows:
             way = selection if entries[row["id"]]["modules"][rule] == "small" else "large"
-            assert crossed.captions_by(entries, way)[row["id"]] == row["caption"]
+            assert report.captions_by(entries, way)[row["id"]] == row["caption"]
     assert len({tuple(row["caption"] for row in rows) for rows in real}) > 2
 
 
@@ -127,13 +137,13 @@ def test_a_stopped_experiment_goes_on_and_its_mixes_are_the_real_routings(crosse
         (None, "Eq. 3 is not shown to point the wrong way. No variant wins."),
     ],
 )
-def test_the_verdict_follows_the_clips_that_fewer_frames_harm(crossed, harm, verdict):
+def test_the_verdict_follows_the_clips_that_fewer_frames_harm(report, harm, verdict):
     random, paper = np.random.default_rng(0), np.tile([True, False], (2, 100))
     goes_small = {"paper": paper, "reversed": ~paper}
-    scores = {name: random.normal(50, 5, (2, 2, 200)) for name in ("baseline", *crossed.WAYS)}
+    scores = {name: random.normal(50, 5, (2, 2, 200)) for name in ("baseline", *report.WAYS)}
     scores["even"] += 4  # which beats the paper's method under any routing
-    for selection in crossed.SELECTIONS:
+    for selection in report.SELECTIONS:
         scores[selection] -= 10 * goes_small.get(harm, 0)
-    rows = crossed.mixed(scores, goes_small)
-    assert harm is None or crossed.best_variant(rows) == ("reversed-even" if harm == "paper" else "paper-even")
-    assert crossed.verdicts(rows, "reversed-even").endswith(verdict)
+    rows = report.mixed(scores, goes_small)
+    assert harm is None or report.best_variant(rows) == ("reversed-even" if harm == "paper" else "paper-even")
+    assert report.verdicts(rows, "reversed-even").endswith(verdict)
