@@ -112,6 +112,17 @@ def test_a_packed_layer_does_not_saturate_and_keeps_each_tokens_range(shape):
 
 
 @needs_int8
+@pytest.mark.parametrize("has_vnni", [False, True])
+def test_quantised_layers_take_the_place_of_linear_ones(has_vnni, monkeypatch):
+    monkeypatch.setattr(kernels, "packs_linear_layers", lambda: not has_vnni)
+    torch.manual_seed(0)
+    layers = torch.nn.Sequential(torch.nn.Linear(40, 24), torch.nn.Linear(24, 16, bias=False))
+    exact = layers(tokens := torch.randn(2, 40, 5).mT)
+    kernels.quantize_linear_layers(layers)
+    assert 0 < (layers(tokens) - exact).norm() / exact.norm() < 0.02
+
+
+@needs_int8
 def test_a_cpu_that_claims_vnni_gets_the_eighth_bit_only_if_its_sums_are_exact(monkeypatch):
     monkeypatch.setattr(kernels, "cpu_has_int8", lambda: True)
     layer = PackedLinear([torch.ones(200, 512)], levels=kernels._weight_levels.__wrapped__())

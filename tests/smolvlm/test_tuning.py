@@ -18,6 +18,8 @@ from mams_patches.errors import UserError
 from mams_patches.hooks import Hooks
 from mams_patches.launch import run_on_ranks
 from mams_patches.models import glance as reading
+from mams_patches.models import kernels
+from mams_patches.models import precision as precisions
 from mams_patches.models.decoder_only import packed
 from mams_patches.models.options import Loading
 from mams_patches.smolvlm.model import FrameEncoder
@@ -176,6 +178,26 @@ def test_a_frame_is_encoded_once_for_all_epochs_methods_and_seeds(train, encodin
     with open(result["predictions"]) as rows:  # noqa: PTH123
         cached = [json.loads(row)["caption"] for row in rows]
     assert [each.text for each in mams.load(run.folder).caption(list(videos.values()))] == cached
+
+
+@pytest.mark.skipif(not kernels.has_packed_int8(), reason="needs an x86 CPU with AVX2")
+def test_a_cpu_without_vnni_encodes_in_packed_int8_and_caches_that_apart(train, encodings, monkeypatch, caplog):
+    def encoded(name, precision):
+        encodings.clear()
+        train("baseline", name, encoder_precision=precision)
+        return torch.stack(encodings)
+
+    exact = encoded("exact", "fp32")
+    for module in (kernels, precisions):
+        monkeypatch.setattr(module, "cpu_has_int8", lambda: True)
+    in_8_bits = encoded("with VNNI", "auto")
+    for module in (kernels, precisions):
+        monkeypatch.setattr(module, "cpu_has_int8", lambda: False)
+    monkeypatch.setattr(kernels, "Int8Linear", None)
+    in_7_bits = encoded("without VNNI", "auto")
+    assert 0 < (in_7_bits - exact).norm() < 2.5 * (in_8_bits - exact).norm()  # Its steps are twice as wide.
+    train("baseline", "asked for", encoder_precision="int8")
+    assert len(encodings) == len(exact) and "slower" not in caplog.text
 
 
 def test_a_damaged_or_unwritable_cache_changes_nothing(train, encodings, tmp_path, caplog):

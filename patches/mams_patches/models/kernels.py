@@ -121,11 +121,30 @@ def _weight_levels() -> int:
     return _LEVELS if is_exact else _LEVELS_WITHOUT_VNNI
 
 
+class _PackedModule(nn.Module):
+    """`PackedLinear` in the place of an `nn.Linear`."""
+
+    @torch.no_grad()
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__()
+        self.linear = PackedLinear([weight], None if bias is None else bias.float().clone())
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        rows = tokens.flatten(0, -2).float().contiguous()
+        return self.linear(rows).unflatten(0, tokens.shape[:-1]).to(tokens.dtype)
+
+
+def packs_linear_layers() -> bool:
+    """Without VNNI, `Int8Linear` is many times slower than fp32."""
+    return has_packed_int8() and not cpu_has_int8()
+
+
 def quantize_linear_layers(model: nn.Module) -> None:
+    quantized = _PackedModule if packs_linear_layers() else Int8Linear
     for parent in list(model.modules()):
         for name, child in parent.named_children():
             if isinstance(child, nn.Linear):
-                setattr(parent, name, Int8Linear(child.weight, child.bias))
+                setattr(parent, name, quantized(child.weight, child.bias))
 
 
 def _quantized(rows: Tensor) -> tuple[Tensor, Tensor]:

@@ -19,7 +19,7 @@ from mams_patches.files import cache_dir, sha256
 from mams_patches.models.captioner import Captioner
 from mams_patches.models.decoder_only import packed
 from mams_patches.models.glance import Footage, FrozenGlance
-from mams_patches.models.kernels import attends_by_head
+from mams_patches.models.kernels import attends_by_head, packs_linear_layers
 from mams_patches.models.options import MAX_TOKENS, Wording
 from mams_patches.models.precision import choose_precision, float_type
 from mams_patches.models.writer import Prediction
@@ -137,7 +137,11 @@ class TunedCaptioner(Captioner):
 
     @functools.cached_property
     def _precision(self) -> str:
-        return "fp32" if self.settings.tune_encoder else choose_precision(self.settings.encoder_precision, self._device)
+        if self.settings.tune_encoder:
+            return "fp32"
+        if self.settings.encoder_precision in ("auto", "int8") and self._device.type == "cpu" and packs_linear_layers():
+            return "int8"
+        return choose_precision(self.settings.encoder_precision, self._device)
 
     @functools.cached_property
     def _encoder(self) -> FrameEncoder:
@@ -152,6 +156,7 @@ class TunedCaptioner(Captioner):
     def _cache(self) -> TokenCache:
         numbers = f"{self._precision} {float_type(self._precision, self._device)}"
         numbers += " by head" if self._precision == "int8" and attends_by_head() else ""
+        numbers += " packed" if self._precision == "int8" and packs_linear_layers() else ""
         glances = self.mams is not None and self.mams.config.glances
         glance = glance_version(self.settings.glance, self.assets) if glances else ""
         return TokenCache(cache_dir() / "tokens", f"{self._version} {self.parts.encoder.recipe} {numbers}", glance)
