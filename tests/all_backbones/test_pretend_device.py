@@ -36,7 +36,8 @@ def test_a_step_of_a_search_reads_the_device_at_most_twice(on_pretend_device, mi
     assert max(reads) <= 2
 
 
-def test_scores_that_are_not_numbers_are_never_a_caption(run, videos):
+@pytest.mark.parametrize("decoder", ["fast", "upstream"])
+def test_scores_that_are_not_numbers_are_never_a_caption(run, videos, decoder):
     def spoil(module, inputs, result):
         return result * torch.inf if isinstance(module, torch.nn.Linear) else None
 
@@ -44,7 +45,7 @@ def test_scores_that_are_not_numbers_are_never_a_caption(run, videos):
         torch.nn.modules.module.register_module_forward_hook(spoil),
         pytest.raises(mams.UserError, match="not numbers"),
     ):
-        mams.load(run).caption(videos[0], module="large")
+        mams.load(run, decoder=decoder).caption(videos[0], module="large")
 
 
 @pytest.mark.parametrize("method", ["mams", pytest.param("mams-learned", marks=pytest.mark.slow)])

@@ -5,7 +5,7 @@ import logging
 import os
 import platform
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 
@@ -149,13 +149,27 @@ def overflow_error(dtype: torch.dtype) -> UserError:
     return UserError("the model gives scores that are not numbers; try --precision fp32, or replace its weights")
 
 
+def refusing_overflow(head: nn.Module) -> AbstractContextManager[object]:
+    """For a search that is not ours, whose logits come from `head`. It reads the device at every step."""
+
+    def check(module: nn.Module, inputs: object, logits: Tensor) -> None:
+        if _has_overflowed(logits):
+            raise overflow_error(logits.dtype)
+
+    return head.register_forward_hook(check)
+
+
+def _has_overflowed(scores: Tensor) -> Tensor:
+    return (scores.isnan() | scores.isposinf()).any()
+
+
 @contextmanager
 def watching_for_overflow(model: nn.Module) -> Iterator[Callable[[Tensor, Tensor], Tensor]]:
     """A logits processor for transformers' `generate`, which would write one token over and over."""
     overflows: list[Tensor] = []
 
     def watch(ids: Tensor, scores: Tensor) -> Tensor:
-        overflows.append((scores.isnan() | scores.isposinf()).any())
+        overflows.append(_has_overflowed(scores))
         return scores
 
     yield watch

@@ -21,6 +21,7 @@ from mams_patches.models.beam_search import beam_search
 from mams_patches.models.captioner import Captioner
 from mams_patches.models.fast_layers import use_quick_layers
 from mams_patches.models.glance import glance_at_frames
+from mams_patches.models.precision import refusing_overflow
 from mams_patches.models.text import Spelling, as_written
 from mams_patches.mplug2 import data
 from mams_patches.mplug2.adapter import MEMORY, Generator, MPlug2Adapter
@@ -144,7 +145,8 @@ class MPlug2Captioner(Captioner):
         prompts = self.adapter.prompts(batch)[:, : None if self.switches.fix_prompt else 1]
         searcher = self.model.beam_generator
         if not self.fast:
-            return upstream_search(searcher, generator.text_decoder, memory, prompts)
+            with refusing_overflow(generator.text_decoder.cls):
+                return upstream_search(searcher, generator.text_decoder, memory, prompts)
         with Hooks() as hooks:
             use_quick_layers(hooks, generator.text_decoder)
             return beam_search(CachedDecoder(generator.text_decoder, memory), prompts, PenalisedRules(searcher))

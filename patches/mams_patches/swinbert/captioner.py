@@ -21,6 +21,7 @@ from mams_patches.models.beam_search import beam_search
 from mams_patches.models.captioner import Captioner
 from mams_patches.models.fast_layers import use_quick_layers
 from mams_patches.models.glance import glance_at_frames
+from mams_patches.models.precision import refusing_overflow
 from mams_patches.models.text import Spelling, as_written
 from mams_patches.swinbert import compat, data
 from mams_patches.swinbert.adapter import Caption, SwinBertAdapter, generator_inputs
@@ -147,7 +148,8 @@ class SwinBertCaptioner(Captioner):
         is_plain = all(options[name] == 1 for name in ("num_keep_best", "num_return_sequences", "repetition_penalty"))
         if self.fast and is_plain and not options["add_od_labels"] and not options["do_sample"]:
             return self._cached_search(generator, batch, options)
-        ids, scores = generator(**generator_inputs(batch), **options)
+        with refusing_overflow(generator.cls):
+            ids, scores = generator(**generator_inputs(batch), **options)
         per_video = ids.view(len(batch), -1, ids.shape[-1]).tolist(), scores.view(len(batch), -1).tolist()
         return [Caption(*pair) for pair in zip(*per_video, strict=True)]
 

@@ -16,6 +16,7 @@ from mams_patches.hooks import Hooks
 from mams_patches.models.beam_search import Rules, beam_search
 from mams_patches.models.captioner import Captioner
 from mams_patches.models.fast_layers import use_quick_layers
+from mams_patches.models.precision import refusing_overflow
 from mams_patches.models.text import Spelling, as_written
 from mams_patches.univl import data
 from mams_patches.univl.adapter import Generator, UniVLAdapter, as_batch, generator_inputs
@@ -90,7 +91,8 @@ class UniVLCaptioner(Captioner):
 
     def _search(self, generator: Generator, batch: Batch) -> list[list[int]]:
         if not self.fast:
-            return upstream_search(self.script, self.tokenizer, self.rules, generator, batch)
+            with refusing_overflow(generator.decoder.classifier):
+                return upstream_search(self.script, self.tokenizer, self.rules, generator, batch)
         with Hooks() as hooks:
             use_fused_attention(hooks, generator.cross)
             use_quick_layers(hooks, generator)
