@@ -181,7 +181,7 @@ def test_a_frame_is_encoded_once_for_all_epochs_methods_and_seeds(train, encodin
 
 
 @pytest.mark.skipif(not kernels.has_packed_int8(), reason="needs an x86 CPU with AVX2")
-def test_a_cpu_without_vnni_encodes_in_packed_int8_and_caches_that_apart(train, encodings, monkeypatch, caplog):
+def test_a_cpu_without_vnni_packs_int8_and_caches_it_apart(train, encodings, videos, monkeypatch, caplog):
     def encoded(name, precision):
         encodings.clear()
         train("baseline", name, encoder_precision=precision)
@@ -193,11 +193,15 @@ def test_a_cpu_without_vnni_encodes_in_packed_int8_and_caches_that_apart(train, 
     in_8_bits = encoded("with VNNI", "auto")
     for module in (kernels, precisions):
         monkeypatch.setattr(module, "cpu_has_int8", lambda: False)
-    monkeypatch.setattr(kernels, "Int8Linear", None)
+    kernels._warn_of_slow_int8.cache_clear()
     in_7_bits = encoded("without VNNI", "auto")
     assert 0 < (in_7_bits - exact).norm() < 2.5 * (in_8_bits - exact).norm()  # Its steps are twice as wide.
-    train("baseline", "asked for", encoder_precision="int8")
-    assert len(encodings) == len(exact) and "slower" not in caplog.text
+    run = train("baseline", "asked for", encoder_precision="int8")
+    assert len(encodings) == len(exact)
+    mams.load(run.folder, precision="int8").caption(videos["two"])
+    assert "slower" not in caplog.text
+    kernels.Int8Linear(torch.ones(2, 2), None)
+    assert "slower" in caplog.text
 
 
 def test_a_damaged_or_unwritable_cache_changes_nothing(train, encodings, tmp_path, caplog):

@@ -1,11 +1,13 @@
 """A CPU's quicker forms of linear layers and attention, for inference."""
 
 import functools
+import logging
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
+log = logging.getLogger(__name__)
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 _LEVELS, _LEVELS_WITHOUT_VNNI = 127, 64
 _BY_ROW, _TRAILER = "embedding_bag_byte_prepack", 8
@@ -42,6 +44,11 @@ def cpu_has_int8() -> bool:
     return bool(torch.cpu._is_vnni_supported())
 
 
+@functools.cache
+def _warn_of_slow_int8() -> None:
+    log.warning("warning: this CPU lacks AVX-512 VNNI, so int8 may be much slower than fp32")
+
+
 class Int8Linear(nn.Module):
     """For an encoder on a CPU. Each token has its own scale, found as it passes.
 
@@ -55,6 +62,8 @@ class Int8Linear(nn.Module):
     @torch.no_grad()
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
+        if not cpu_has_int8():
+            _warn_of_slow_int8()
         weight, scales = _quantized(weight.flatten(1).float())
         self.register_buffer("weight", weight)
         self.register_buffer("scales", scales.flatten())

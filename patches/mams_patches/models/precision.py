@@ -94,8 +94,6 @@ def choose_precision(name: Precision, device: torch.device) -> Precision:
         return "int8" if device.type == "cpu" and cpu_has_int8() else native_precision(device)
     if name == "int8" and device.type != "cpu":
         raise UserError(f"int8 runs on a CPU only; on {device} choose bf16, fp16 or fp32")
-    if name == "int8" and not cpu_has_int8():
-        log.warning("warning: this CPU lacks AVX-512 VNNI, so int8 may be much slower than fp32")
     return name
 
 
